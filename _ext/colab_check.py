@@ -11,12 +11,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 import urllib.request
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from _ext.downloads import notebook_path, wheel_name
+from _ext.loopback import serving
 from _ext.pages import ROOT, Page, select_pages
 from _ext.process import run_limited
 
@@ -29,11 +28,6 @@ COMMANDS = [
     "cache ids.txt --rows 100 --batch-size 2",
     "uvm --num-tables 2 --num-embeddings 1000 --iters 2",
 ]
-
-
-class QuietHandler(SimpleHTTPRequestHandler):
-    def log_message(self, *_: object) -> None:
-        pass
 
 
 def run(command: list[str], folder: Path) -> str:
@@ -85,10 +79,7 @@ def main() -> int:
     versions = [python, "-c", "import numpy, torch; print(torch.__version__, numpy.__version__)"]
     before = run(versions, ROOT)
 
-    handler = functools.partial(QuietHandler, directory=str(SITE))
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/"
+    with serving(SITE) as url:
         build = [sys.executable, "-m", "sphinx", "-q", "-b", "html", str(ROOT), str(SITE)]
         settings = {"RECIPES_RUN": "none", "RECIPES_SITE_URL": url}
         subprocess.run(build, env=os.environ | settings, check=True)
@@ -105,7 +96,6 @@ def main() -> int:
             except RuntimeError as error:
                 failures += 1
                 print(f"FAIL {name}: {error}", flush=True)
-        server.shutdown()
     if (after := run(versions, ROOT)) != before:
         failures += 1
         print(f"FAIL torch and NumPy went from {before.strip()} to {after.strip()}")

@@ -1,14 +1,12 @@
 """The built site, in a real browser."""
 
-import functools
 import json
-import threading
 import zipfile
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urldefrag
 
 import pytest
 
+from _ext.loopback import serving
 from _ext.pages import ROOT, all_pages
 
 SITE = ROOT / "_build/html"
@@ -21,20 +19,12 @@ DOCNAMES = [
 ]
 
 
-class QuietHandler(SimpleHTTPRequestHandler):
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture(scope="module")
 def site():
     if not (SITE / "index.html").exists():
         pytest.skip("needs the built site: run make html")
-    handler = functools.partial(QuietHandler, directory=SITE)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
+    with serving(SITE) as url:
+        yield url
 
 
 def overflowing(page, selector):
