@@ -47,12 +47,12 @@ class RunRecord:
 
 @functools.cache
 def environment() -> dict[str, Any]:
-    switches = ("PERFRECIPES_DATA", "PERFRECIPES_REQUIRE_GPU")
-    return (
-        hardware.detect().to_dict()
-        | {"sphinx-gallery": version("sphinx-gallery")}
-        | {name: os.environ.get(name, "") for name in switches}
-    )
+    data = os.environ.get("PERFRECIPES_DATA")
+    return hardware.detect().to_dict() | {
+        "sphinx-gallery": version("sphinx-gallery"),
+        "data": os.path.realpath(data) if data else "",
+        "require_gpu": os.environ.get("PERFRECIPES_REQUIRE_GPU", ""),
+    }
 
 
 def digest(path: Path) -> str:
