@@ -132,6 +132,26 @@ def test_a_hugging_face_model():
     assert report.outputs["rowwise"].kl > 0
 
 
+def test_gpt2_is_audited_as_its_copy_with_linear_layers():
+    hf = pytest.importorskip("transformers")
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=50, n_layer=1, n_head=2, n_embd=32))
+    twin = copy.deepcopy(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, hf.Conv1D):
+            linear = nn.Linear(*layer.weight.shape)
+            nn.init.normal_(layer.bias)
+            linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
+            twin.set_submodule(name, linear)
+    ids = torch.randint(50, (2, 8))
+    found, expected = (fp8.audit(each, ids, scalings="rowwise") for each in (model, twin))
+    assert len(found.layers["rowwise"]) == 5
+    for name, error in expected.layers["rowwise"].items():
+        assert vars(found.layers["rowwise"][name]) == pytest.approx(vars(error), rel=1e-2)
+    assert vars(found.outputs["rowwise"]) == pytest.approx(
+        vars(expected.outputs["rowwise"]), rel=1e-2
+    )
+
+
 def test_the_calls_of_a_shared_layer_are_pooled():
     layer, x = nn.Linear(16, 16), torch.randn(8, 16)
     model = nn.Sequential(layer, layer, nn.Linear(16, 16))

@@ -34,7 +34,8 @@ def audit(
 ) -> Audit:
     """Round the input and weight of every ``nn.Linear`` to FP8, and measure the damage.
 
-    The model runs once as it is, and once more for each scaling. It is left as it was.
+    The ``Conv1D`` layers of Hugging Face's GPT-2 count as linear layers too. The model runs once
+    as it is, and once more for each scaling. It is left as it was.
 
     :param model: Its output is a tensor, or holds one: ``logits`` if it has that name, and
         otherwise the first floating-point tensor that is not a scalar.
@@ -179,7 +180,7 @@ class _Tally:
         )
 
 
-def _linear_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Linear]:
+def _linear_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in model.parameters()):
@@ -191,7 +192,7 @@ def _linear_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Linear]:
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and module not in skipped
+        if _intercept.is_linear(module) and module not in skipped
     }
     if not layers:
         raise ValueError(f"the model has no nn.Linear layer{' that is not skipped' * bool(skip)}")

@@ -17,8 +17,17 @@ Product = Callable[[str, Tensor, Tensor, Tensor | None], Tensor]
 """Stands for ``F.linear``. It takes the layer's name, the input, the weight and the bias."""
 
 
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _is_conv1d(module)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which stores its weight transposed and calls ``torch.addmm``."""
+    return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
+
+
 def run(
-    model: nn.Module, inputs: object, layers: Mapping[str, nn.Linear], product: Product
+    model: nn.Module, inputs: object, layers: Mapping[str, nn.Module], product: Product
 ) -> object:
     """The model's output in eval mode. Every run starts from the same state and random seed."""
     args, kwargs = _arguments(inputs)
@@ -47,11 +56,11 @@ class _Products(TorchFunctionMode):
     def __init__(self, product: Product) -> None:
         super().__init__()
         self._product = product
-        self._running: list[str] = []
+        self._running: list[tuple[str, nn.Module]] = []
 
-    def watch(self, name: str, layer: nn.Linear, stack: ExitStack) -> None:
+    def watch(self, name: str, layer: nn.Module, stack: ExitStack) -> None:
         def enter(*_: object) -> None:
-            self._running.append(name)
+            self._running.append((name, layer))
 
         def leave(*_: object) -> None:
             self._running.pop()
@@ -62,8 +71,13 @@ class _Products(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is F.linear and self._running:
-            return self._linear(self._running[-1], *args, **kwargs or {})
+        if self._running:
+            name, layer = self._running[-1]
+            if func is F.linear:
+                return self._linear(name, *args, **kwargs or {})
+            if func is torch.addmm and _is_conv1d(layer) and not kwargs:
+                bias, x, weight = args
+                return self._product(name, x, weight.T, bias)
         return func(*args, **kwargs or {})
 
     def _linear(
