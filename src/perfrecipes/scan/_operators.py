@@ -1,20 +1,25 @@
-"""Two operators that copy a tensor, and that compilers cannot see through."""
+"""Ways to copy a tensor: a plain one, and two operators that compilers cannot see through."""
 
 from typing import Any
 
 import torch
 
 
+def own(x: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy that aliases nothing."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 @torch.library.custom_op("perfrecipes::scan_mark", mutates_args=())
 def mark(x: torch.Tensor, save: str, carries: int, xs: int) -> torch.Tensor:
     """Tags a step with its mode. As part of the graph, it is part of each compile cache's key."""
-    return x.clone(memory_format=torch.contiguous_format)
+    return own(x)
 
 
 @torch.library.custom_op("perfrecipes::scan_fresh", mutates_args=())
 def fresh(x: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor of its own, which a compiler cannot make before it has ``after``."""
-    return x.clone(memory_format=torch.contiguous_format)
+    return own(x)
 
 
 def _like(x: torch.Tensor, *_: object) -> torch.Tensor:

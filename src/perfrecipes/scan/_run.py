@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from perfrecipes.scan import _autograd, _torch
-from perfrecipes.scan._operators import mark
+from perfrecipes.scan._operators import mark, own
 from perfrecipes.scan._steer import RandomBodyError
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
@@ -83,10 +83,10 @@ def _scan(
     def flat_body(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
         # scan refuses outputs that alias each other or an input, or whose strides change.
         new, ys, _ = step(carry, x)
-        first = _own(new[0]) if save is None else mark(new[0], save, len(carry), len(x))
-        return [first, *map(_own, new[1:])], [_own(y) for y in ys if y is not None]
+        first = own(new[0]) if save is None else mark(new[0], save, len(carry), len(x))
+        return [first, *map(own, new[1:])], [own(y) for y in ys if y is not None]
 
-    carry = [_own(leaf) for leaf in carry]
+    carry = [own(leaf) for leaf in carry]
     if save is not None:
         _autograd.install()
         if _torch.DROPS_CARRY_GRADIENT:
@@ -103,10 +103,6 @@ def _scan(
                 raise RandomBodyError from None
             raise
     return list(carry), list(ys)
-
-
-def _own(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _tensors(tree: Any, name: str) -> tuple[Tensors, Any]:
@@ -147,7 +143,7 @@ def _try_one_step(
     """Learn what the body returns, outside the scan, where an error can be a plain one."""
 
     def attempt() -> tuple[Tensors, list[Any], Any]:
-        return step([_own(leaf) for leaf in carry], [x.new_zeros(x.shape[1:]) for x in inputs])
+        return step([own(leaf) for leaf in carry], [x.new_zeros(x.shape[1:]) for x in inputs])
 
     if torch.compiler.is_compiling():
         return attempt()  # nothing uses the values, so the compiler drops this step

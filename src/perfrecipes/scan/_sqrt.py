@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from perfrecipes.scan import _torch
+from perfrecipes.scan._operators import own
 from perfrecipes.scan._steer import outputs_of
 
 Tensors = list[torch.Tensor]
@@ -54,7 +55,7 @@ class SquareRootScan:
         def chunk(*args: Any) -> Tensors:
             carry, xs, closure = args[:n], args[n : n + width], args[n + width :]
             outputs = _torch.scan_op(self.step, list(carry), list(xs), closure)
-            return [*outputs, *_copies(carry)]
+            return [*outputs, *map(own, carry)]
 
         carry, pieces = self.init, []
         for xs in self._split(self.saved_fw_xs):
@@ -99,7 +100,7 @@ class SquareRootScan:
             grads = self.backward_step(*values, *args[:n], *args[held + width + stacks : end])
             learnt = [g for g, wanted in zip(grads[n + width :], learns, strict=True) if wanted]
             totals = [total + g for total, g in zip(args[n:held], learnt, strict=True)]
-            return [*_copies(grads[:n]), *totals, *_copies(grads[n : n + width])]
+            return [*map(own, grads[:n]), *totals, *map(own, grads[n : n + width])]
 
         def chunk(*args: Any) -> Tensors:
             index, closure = args[held], args[held + 1 + tables :]
@@ -123,10 +124,6 @@ class SquareRootScan:
             parts.append([t[start:end].unflatten(0, (count, size)) for t in tensors])
             start = end
         return parts
-
-
-def _copies(tensors: Sequence[torch.Tensor]) -> Tensors:
-    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
 def _joined(pieces: list[Tensors]) -> Tensors:
