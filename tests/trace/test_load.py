@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kineto import event, launched, load, text
-from perfrecipes import trace
+from perfrecipes import Label, trace
 from perfrecipes.trace import _intervals
 
 EVENTS = [*launched(0, 5, 10.5), *launched(3, 30, 4.25), {"ph": "M", "name": "process_name"}]
@@ -98,6 +98,9 @@ def test_a_folder_gives_a_trace_for_each_rank(tmp_path, cli):
     assert {rank: t.summary().kernels for rank, t in ranks.items()} == {2: 1, 10: 2}
     assert [row[:2] for row in ranks.summary().rows] == [[2, 1], [10, 2]]
     assert list(json.loads(cli("trace", tmp_path, "--json")[1])["ranks"]) == ["2", "10"]
+    ours = Label.measured("our cluster")
+    with pytest.warns(UserWarning, match="config.json"):
+        assert trace.load(tmp_path, label=ours).summary().label == ours
     (tmp_path / "b.json").write_text(text(EVENTS, distributedInfo={"rank": 10}))
     assert "both of rank 10" in cli("trace", tmp_path)[2]
 

@@ -110,8 +110,8 @@ class Ranks(dict[int, Trace], Tabular):
             talking = _intervals.busy(e for e in gpu if e.collective or "nccl" in e.name)
             times = _intervals.busy(gpu), _intervals.span(gpu), talking
             rows.append([rank, sum(e.kind == "kernel" for e in gpu), *map(duration, times)])
-        label = Label("recorded", f"in {len(self)} files, one a rank")
-        return Table(["rank", "kernels", "GPU busy", "GPU span", "in collectives"], rows, "", label)
+        columns = ["rank", "kernels", "GPU busy", "GPU span", "in collectives"]
+        return Table(columns, rows, label=self._label())
 
     def findings(self) -> Findings:
         """Every rank's findings, largest first."""
@@ -120,12 +120,18 @@ class Ranks(dict[int, Trace], Tabular):
             for rank, trace in self.items()
             for finding in trace.findings()
         ]
-        return by_cost(found, self.summary().label)
+        return by_cost(found, self._label())
 
     def to_dict(self) -> dict[str, Any]:
         """Each rank's summary under ``ranks``, and all the findings."""
         ranks = {str(rank): trace.to_dict() for rank, trace in self.items()}
         return {"ranks": ranks} | self.findings().to_dict()
+
+    def _label(self) -> Label:
+        labels = {trace.label for trace in self.values()}
+        if len(labels) == 1:
+            return labels.pop()
+        return Label("recorded", f"in {len(self)} files, one a rank")
 
     def _table(self) -> Table:
         return self.summary()
