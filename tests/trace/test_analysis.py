@@ -115,6 +115,13 @@ def test_predict_refuses_what_it_cannot_model(tmp_path):
         trace.predict(load(tmp_path, [event("cpu_op", "aten::mm", 0, 5)]), cudagraph=True)
 
 
+def test_the_timeline_names_a_wide_operator_and_counts_a_run_of_thin_ones(tmp_path):
+    thin = [event("cpu_op", "aten::div", start, 1) for start in range(200)]
+    ax = load(tmp_path, [*thin, event("cpu_op", "aten::mm", 200, 100)]).plot()
+    assert {"200 ops", "mm"} <= {text.get_text() for text in ax.texts}
+    plt.close("all")
+
+
 def test_a_cpu_trace_gives_each_operators_own_time_and_names_stay_text(tmp_path):
     name = r"<b>$\nosuch$</b>"
     loaded = load(tmp_path, [event("cpu_op", name, 0, 10), event("cpu_op", "aten::mm", 2, 7)])

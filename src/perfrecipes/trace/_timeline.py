@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from matplotlib.axes import Axes
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from perfrecipes.trace._trace import Trace
 
 _RESOLUTION = 1500  # bars closer than this share of the width are drawn as one
+_PARTED = 50  # bars wider than this share of the width are parted from their neighbours
+_PIXELS = 400  # a gap under this share of the width can hardly be seen
+_LETTERS = 85  # of a caption, across the whole width
 _MAX_ARROWS = 36
 _MAX_STREAMS = 4
 _CPU_DEPTH = 4
@@ -60,7 +64,12 @@ def draw(trace: Trace, ax: Axes | None, step: int | None) -> Axes:
                 )
                 ranges = [(x(a), (b - a) / scale) for a, b in merged]
                 ax.broken_barh(ranges, (row - _HALF, 2 * _HALF), color=colour, linewidth=0.3)
-            _name_wide_bars(ax, row, bars, start, end, scale)
+            for kind, left, right, text in _captions(bars, start, end):
+                colour = "white" if kind in ("kernel", "host waits") else "black"
+                middle = (x(left) + x(right)) / 2
+                ax.text(middle, row, text, ha="center", va="center", fontsize=7, color=colour)
+            edges = [x(ns) for ns in _operator_edges(bars, (end - start) / _PARTED)]
+            ax.vlines(edges, row - _HALF, row + _HALF, color="white", linewidth=0.8)
         lane_of = {bar.event: row for row, bars in enumerate(lanes.values()) for bar in bars}
         arrows = [
             [(x(e.launch.end_ns), lane_of[e.launch] + _HALF), (x(e.start_ns), lane_of[e] - _HALF)]
@@ -145,16 +154,31 @@ def _arrow_targets(work: list[GpuEvent], spacing: float) -> list[GpuEvent]:
     return targets
 
 
-def _name_wide_bars(
-    ax: Axes, row: int, bars: Sequence[Bar], start: int, end: int, scale: float
-) -> None:
+def _operator_edges(bars: Sequence[Bar], width: float) -> list[int]:
+    """Where wide operators begin and end. In a GPU's lane, white must only mean idle."""
+    wide = [e for kind, e in bars if kind == "operator" and e.duration_ns >= width]
+    return [ns for interval in union(wide, slack=-1) for ns in interval]
+
+
+def _captions(bars: Sequence[Bar], start: int, end: int) -> Iterator[tuple[str, int, int, str]]:
+    """The kind, ends and text of each bar with room for its name, or for its count of operators."""
+    named = [(bar.event.start_ns, bar.event.end_ns, bar.kind, bar.event.name) for bar in bars]
     free = start
-    for kind, event in sorted(bars, key=lambda bar: bar.event.start_ns):
-        left, right = max(event.start_ns, free), min(event.end_ns, end)
-        if (letters := int(85 * (right - left) / (end - start))) >= 10:
-            name = short_name(event.name, 200).removeprefix("autograd::engine::evaluate_function: ")
-            text = literal(short_name(name, letters), width=letters)
-            colour = "white" if kind in ("kernel", "host waits") else "black"
-            middle = ((left + right) / 2 - start) / scale
-            ax.text(middle, row, text, ha="center", va="center", fontsize=7, color=colour)
+    for left, right, kind, name in sorted([*named, *_crowds(bars, end - start)]):
+        left, right = max(left, free), min(right, end)
+        if (letters := int(_LETTERS * (right - left) / (end - start))) < 2:
+            continue
+        name = name.removeprefix("autograd::engine::evaluate_function: ")
+        if letters >= min(10, len(short_name(name))):
+            yield kind, left, right, literal(short_name(name, letters), width=letters)
             free = right
+
+
+def _crowds(bars: Sequence[Bar], width: int) -> Iterator[tuple[int, int, str, str]]:
+    """Runs of thin operators, which look like one bar and would pass for one operator."""
+    thin = [e for kind, e in bars if kind == "operator" and e.duration_ns < width / _PARTED]
+    starts = sorted(event.start_ns for event in thin)
+    for left, right in union(thin, width / _PIXELS):
+        count = bisect_right(starts, right) - bisect_left(starts, left)
+        if count > 1:
+            yield left, right, "operator", f"{count:,} ops"
