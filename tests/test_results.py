@@ -45,6 +45,12 @@ def test_names_stay_text():
         assert "".join(parsed.text).count(MARKUP) == 4
 
 
+def test_a_quoted_line_is_set_as_code_and_keeps_its_own_backticks():
+    parsed = Parsed(Finding("a", f"`print('` {MARKUP}')` waits.")._repr_html_())
+    assert "code" in parsed.tags
+    assert f"print('` {MARKUP}')" in parsed.text
+
+
 def test_names_cannot_drive_a_terminal():
     assert "\x1b" not in repr(Table(["a"], [["\x1b[2J"]])) + str(Finding("a", "\x1b[2J"))
 

@@ -1,5 +1,6 @@
 """Advice from an analysis: what to change, what it costs now, and where."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -8,6 +9,8 @@ from typing import Any
 
 from perfrecipes._label import Label
 from perfrecipes._table import format_cell, label_html, printable
+
+_LEADING_CODE = re.compile(r"^`(.+)` ")  # greedy, since the code may hold backticks of its own
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,10 @@ class Finding:
         return f"{self.code}{self._details()}\n{message}"
 
     def _repr_html_(self) -> str:
+        message = _LEADING_CODE.sub(r"<code>\1</code> ", escape(self.message))
         return (
             '<p class="pr-finding tex2jax_ignore mathjax_ignore">'
-            f"<b>{escape(self.code)}</b>{escape(self._details())}<br>{escape(self.message)}</p>"
+            f"<b>{escape(self.code)}</b>{escape(self._details())}<br>{message}</p>"
         )
 
     def _details(self) -> str:
@@ -73,7 +77,7 @@ class Findings(list[Finding]):
 
     def _repr_html_(self) -> str:
         items = "\n".join(finding._repr_html_() for finding in self)
-        body = items + label_html(self.label) if items else "<p>No findings.</p>"
+        body = items + label_html(self.label) if items else '<p class="pr-none">No findings.</p>'
         return f'<div class="pr-findings">{body}</div>'
 
 

@@ -52,7 +52,8 @@ class Replay(Tabular):
     def label(self) -> Label:
         """Where the figures come from."""
         shape = f"{self.sets:,} sets of {self.ways} ways"
-        return Label.modelled(f"an exact replay of FBGEMM's {self.policy} cache, {shape}")
+        policy = "locked LRU" if self.policy == "lru_locked" else self.policy.upper()
+        return Label.modelled(f"an exact replay of FBGEMM's {policy} cache, {shape}")
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the miss and conflict rates along the stream."""

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from perfrecipes._label import Label
 from perfrecipes._table import Table, Tabular
 from perfrecipes.embedding._cache import COUNTERS
 
@@ -27,4 +28,6 @@ class Stats(Tabular):
     def _table(self) -> Table:
         taken = ", ".join(f"{count:,} {path}" for path, count in self.paths.items() if count)
         rows = list(zip(COUNTERS, self.latest, self.totals, strict=True))
-        return Table(["counter", "latest", "total"], rows, f"Forward passes: {taken or 'none'}")
+        title = f"Forward passes by path: {taken or 'none'}"
+        label = Label("measured", "by the module's counters")
+        return Table(["counter", "latest", "total"], rows, title, label)

@@ -115,10 +115,10 @@ class Audit(Tabular):
                 ax.annotate(
                     _drawing.literal(name),
                     (index, lowest),
-                    (9 * side, 0),
+                    (14 * side, 20),
                     textcoords="offset points",
                     ha="left" if side > 0 else "right",
-                    va="center",
+                    arrowprops={"arrowstyle": "-", "relpos": (side < 0, 0), "shrinkB": 4},
                 )
             ax.set(xlabel="linear layer, in the order run", ylabel="SQNR (dB)")
             ax.set_title("Each layer's product in FP8: higher is better")
