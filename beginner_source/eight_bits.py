@@ -189,12 +189,17 @@ rows = []
 for name, p in model.named_parameters():
     if p.ndim == 2:
         q = fp8.quantize(p, "rowwise")
-        worst = round(sqnr(p, q.dequantize()).min().item())
+        each = sqnr(p, q.dequantize()).nan_to_num(99, 99)  # exact, or all zero
+        worst = round(each.min().item())
         rows.append([name, p.nbytes, q.data.nbytes + q.scale.nbytes, worst])
 columns = ["weight", "bytes", "in FP8", "worst row (dB)"]
 Table(columns, rows, label=on_cpu)
 
 # %%
+# A weight in FP8 takes a quarter of its float32 bytes, and a little more for
+# the scales. A worst row near the ceiling has lost only its last bits. One far
+# below it holds values too far apart to share a scale.
+#
 # Takeaways
 # ---------
 # - e4m3 gives about 32 dB at best. No choice of scale beats that.
@@ -204,6 +209,8 @@ Table(columns, rows, label=on_cpu)
 #
 # Weights are the easy half. Activations hold the large outliers, and
 # :doc:`Will my model survive FP8? </recipes/fp8/model_audit>` measures those.
+# :doc:`Multiply in FP8 with torch._scaled_mm </recipes/fp8/scaled_mm>` puts
+# the scaled tensors to work.
 #
 # .. dropdown:: Try this: what is the ceiling of e5m2?
 #

@@ -81,8 +81,10 @@ style.stamp(fig, made_up)
 # A cache keeps rows in slots called **lines**. Searching every line for every
 # id would be too slow, so the lines are grouped into **sets**. A hash of the
 # id picks one set, and the row may take any of that set's lines, its **ways**.
-# This is the cache of FBGEMM, the library under TorchRec, shrunk to four sets
-# of two ways for a table of sixteen rows.
+#
+# FBGEMM, the library under TorchRec, calls this its UVM cache, after the
+# *unified virtual memory* through which a GPU reads the host's table. Here it
+# is, shrunk to four sets of two ways for a table of sixteen rows.
 
 SETS, WAYS = 4, 2
 home = embedding.Cache(16, SETS, WAYS).set_of(np.arange(16))

@@ -30,8 +30,10 @@ LAYERS, BATCH, WIDTH, STEPS = 3, 128, 256, 3
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
 style.use()
 torch.manual_seed(0)
+torch.set_num_threads(1)  # on a busy CPU, threads wait on each other
 device = hardware.pick_device()
 measured = Label.measured(hardware.describe(device))
+counted = Label("measured", "by the profiler")
 
 # %%
 # A step to look at
@@ -109,8 +111,9 @@ calls = {event.key: event.count for event in profiler.key_averages()}
 predicted = {"aten::addmm": LAYERS, "aten::mm": 2 * LAYERS - 1}
 assert all(calls[name] == STEPS * n for name, n in predicted.items())
 Table(
-    ["operator", "predicted a step", "recorded a step"],
+    ["operator", "predicted a step", "counted a step"],
     [[name, n, calls[name] // STEPS] for name, n in predicted.items()],
+    label=counted,
 )
 
 # %%
@@ -175,21 +178,23 @@ Table(
 
 before = trace.load("before.json", label=measured)
 assert len(before.steps) == STEPS
-ax = before.plot(step=1)
+ax = before.plot(step=STEPS // 2)
 
 # %%
-# This is the second step, with time running to the right. The top row holds
+# This is the middle step, with time running to the right. The top row holds
 # our four names, and each row below holds what the one above it called. Under
 # ``forward`` and ``backward`` are a few wide bars, the matrix products. Under
-# ``prepare`` the bars are too thin to tell apart, which is the look of
-# *overhead*: many calls, each doing almost nothing. (On a GPU, the lower rows
-# show launches and kernels instead.) Count the calls.
+# ``prepare`` the bars are too thin to tell apart, and where they run together
+# the plot counts them. That is the look of *overhead*: many calls, each doing
+# almost nothing. (On a GPU, the lower rows show launches and kernels instead.)
+# See which calls they are.
 
 phase = first("prepare", events)
 inside = Counter(e["name"] for e in events if contains(phase, e))
 names = "aten::linalg_vector_norm", "aten::div", "aten::stack"
 assert [inside[name] for name in names] == [BATCH, BATCH, 1]
-Table(["operator in prepare", "calls"], [[n, inside[n]] for n in names])
+rows = [[name, inside[name]] for name in names]
+Table(["operator in prepare", "calls"], rows, label=counted)
 
 # %%
 # Fix it, and look again
@@ -209,35 +214,33 @@ assert norms == STEPS
 print(f"norms a step: {BATCH} before, {norms // STEPS} after")
 
 # %%
-# Now lay the four phases end to end, for both files.
+# Now compare the four phases in the two files.
 
 # sphinx_gallery_output_varies = True
 from statistics import median
 
-fig, ax = plt.subplots(figsize=(7.2, 2.6))
-files = {name: host_events(f"{name}.json") for name in ("before", "after")}
-left = torch.zeros(2)
-for phase in ("prepare", "forward", "backward", "update"):
-    spans = [
-        [event["dur"] / 1e3 for event in found if event["name"] == phase]
-        for found in files.values()
-    ]
-    assert [len(lengths) for lengths in spans] == [STEPS, STEPS]
-    ms = torch.tensor([median(lengths) for lengths in spans])
-    ax.barh(list(files), ms, left=left, label=phase)
-    left = left + ms
-ax.set(xlabel="host time a step, under the profiler (ms)")
-ax.set_title(f"From {left[0]:.1f} ms to {left[1]:.1f} ms")
+phases = ["prepare", "forward", "backward", "update"]
+fig, ax = plt.subplots(figsize=(7.2, 3))
+for name, shift in [("before", -0.2), ("after", 0.2)]:
+    found = host_events(f"{name}.json")
+    spans = [[e["dur"] for e in found if e["name"] == p] for p in phases]
+    assert all(len(lengths) == STEPS for lengths in spans)
+    micros = [median(lengths) for lengths in spans]
+    bars = ax.barh(torch.arange(4) + shift, micros, 0.4, label=name)
+    ax.bar_label(bars, fmt="{:,.0f}", padding=3)
+ax.set_yticks(range(4), phases)
+ax.set(xlabel="host time a step, under the profiler (µs)", xmargin=0.12)
+ax.set_title("The fix touches one phase")
 ax.invert_yaxis()
 ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 style.stamp(fig, measured)
 
 # %%
-# Compare the blue segments, which are ``prepare``. The other three did the
-# same work both times, so any change in them is noise. Do not quote this gain,
-# though. The profiler adds a cost to every call, and so flatters any fix that
-# removes calls. Find with the profiler, and :doc:`measure with a timer
-# <timing>`.
+# Compare the two bars of ``prepare``. The other three phases did the same work
+# both times, so a change there is only noise, or warmer caches. Do not quote
+# this gain, though. The profiler adds a cost to every call, and so flatters
+# any fix that removes calls. Find with the profiler, and :doc:`measure with a
+# timer <timing>`.
 #
 # On your own model
 # -----------------

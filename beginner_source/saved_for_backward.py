@@ -13,6 +13,7 @@ It runs on any CPU in a few seconds.
 # sphinx_gallery_order = 5
 import matplotlib.pyplot as plt
 import torch
+from torch import nn
 
 from perfrecipes import Label, Table, style
 
@@ -32,10 +33,10 @@ def f(x, w):
 # %%
 # Each operation saves for itself
 # -------------------------------
-# The derivative of :math:`\sin a` is :math:`\cos a`, so ``sin`` must keep its
-# input until backward. So must ``cos``. The product keeps ``x`` and ``w``, but
-# those exist anyway, and cost nothing more. We predict two *activations*, of
-# ``BATCH * HIDDEN`` floats each.
+# The derivative of :math:`\sin(a)` is :math:`\cos(a)`, so ``sin`` must keep
+# its input until backward. So must ``cos``. The product keeps ``x`` and ``w``,
+# but those exist anyway, and cost nothing more. We predict two *activations*,
+# of ``BATCH * HIDDEN`` floats each.
 #
 # ``saved_tensors_hooks`` shows every tensor as it is saved. Views share their
 # memory, so we count each storage once.
@@ -179,7 +180,7 @@ def draw(ax, joint, forward, backward):
 fig, axes = plt.subplots(3, figsize=(7.2, 8.4))
 for ax, (name, (traced, graphs)) in zip(axes, cuts.items(), strict=True):
     draw(ax, *graphs)
-    ax.set_title(f"{name}: {held_bytes(traced, x, w):,} bytes held")
+    ax.set_title(f"{name} ({held_bytes(traced, x, w):,} bytes held)")
 style.stamp(fig, on_cpu)
 
 # %%
@@ -225,17 +226,22 @@ Table(["partition", "activations alive"], [*peaks.items()], label=counted)
 # ``held_bytes`` takes any module, compiled or not. The ``aot_eager`` back end
 # partitions by min-cut and generates no code, so it answers quickly.
 
-nn = torch.nn
-model = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH))
-compiled = torch.compile(model, backend="aot_eager")
-compiled(x)  # compile first, outside the hooks
-held = [held_bytes(m, x, free=model.parameters()) for m in (model, compiled)]
-assert 0 < held[1] <= held[0]
-print(f"eager holds {held[0]:,} bytes, and min-cut {held[1]:,}")
+model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+batch, weights = torch.randn(256, 16), list(model.parameters())
+rows = [["eager", held_bytes(model, batch, free=weights)]]
+for budget in (1.0, 0.5):
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        fn = torch.compile(model, backend="aot_eager")
+        fn(batch)  # compile first, outside the hooks
+    rows.append([f"budget {budget}", held_bytes(fn, batch, free=weights)])
+Table(["partition", "bytes held"], rows, label=on_cpu)
 
 # %%
 # A cut does not always gain. In this model, a matrix product in backward reads
-# GELU's result, so it must be in memory anyway, and the partitioner keeps it.
+# GELU's result, so at a budget of 1 the partitioner keeps it. A lower budget
+# makes it recompute. Try this at your real batch size: the partitioner ignores
+# the budget while the inputs and weights outweigh all that it saves.
 #
 # Takeaways
 # ---------

@@ -56,8 +56,8 @@ ax.plot(0, samples[0], "o", color=style.RED, label="the first call")
 ax.axhspan(low, high, color=style.ORANGE, alpha=0.5, label="middle half")
 ax.set(xlabel="call", ylabel="time (µs)", ylim=(0, None))
 ax.set_title(
-    f"The first call took {samples[0] / median:.1f}× the median, "
-    f"{median:,.0f} µs"
+    f"The median is {median:,.0f} µs, and the first call took "
+    f"{samples[0] / median:.1f}× that"
 )
 ax.legend()
 style.stamp(fig, measured)
@@ -261,7 +261,7 @@ for name, bound, _, micros in rows:
     ax.plot(*point, "o", markersize=9, color=colours[bound])
     text = f"{name}\n{bound}-bound"
     ax.annotate(text, point, (6, -9), textcoords="offset points", va="top")
-ax.margins(y=0.15)
+ax.set_ylim(bottom=ax.get_ylim()[0] / 3)  # room for the lowest name
 ax.set(xlabel="arithmetic intensity (FLOPs a byte)", ylabel="GFLOP/s")
 ax.set_title("Three reasons to be slow")
 ax.legend(loc="lower right")
@@ -293,16 +293,18 @@ model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
 x = torch.randn(64, 512)
 model, x = model.to(device).requires_grad_(False), x.to(device)
 with FlopCounterMode(display=False) as counter:
-    assert model(x).isfinite().all()
+    model(x)
 compute = counter.get_total_flops() / peak
 memory = sum(p.nbytes for p in model.parameters()) / bandwidth
+assert compute > 0, "the counter knows none of this model's operators"
 ms = [t * 1e3 for t in (measure(lambda: model(x)).median, compute, memory)]
 columns = ["measured", "modelled compute floor", "modelled memory floor"]
 Table(columns, [ms], "Milliseconds a call", measured)
 
 # %%
 # If the measured time is near one floor, that is your limit. If it is far
-# above both, suspect overhead, and take a profile.
+# above both, suspect overhead, and :doc:`record a trace <first_trace>`. Check
+# first that no other program is using the cores.
 #
 # Takeaways
 # ---------

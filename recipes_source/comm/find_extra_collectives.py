@@ -30,6 +30,10 @@ from perfrecipes import comm
 RANKS, BATCH, HEAD = 4, 2, 16
 TOKENS, WIDTH = 4 * RANKS, HEAD * RANKS
 
+# %%
+# The model starts with attention, written as most models write it: one linear
+# layer each for the queries, keys and values.
+
 
 def linears(count, inputs, outputs):
     return [nn.Linear(inputs, outputs, bias=False) for _ in range(count)]
@@ -194,10 +198,10 @@ assert gathered.select(origin="implicit").events
 gathered.findings()
 
 # %%
-# The logits are the largest activation of a language model, and that line
-# moves all of them. ``loss_parallel`` is a cross-entropy that works on shards.
-# The ranks share three numbers a token: the row's maximum, its sum of
-# exponentials, and the logit of the label.
+# The logits are the largest activation of a language model, and
+# ``F.cross_entropy`` gathers all of them. ``loss_parallel`` is a cross-entropy
+# that works on shards. The ranks share three numbers a token: the row's
+# maximum, its sum of exponentials, and the logit of the label.
 
 with loss_parallel():
     sharded = record_loss()

@@ -31,7 +31,7 @@ from torch.distributed.tensor.parallel import (
 
 from perfrecipes import Label, Table, comm, style
 
-GPUS, TP = 512, 8  # TP may be 2, 4 or 8, as it must divide the key heads
+GPUS, TP = 512, 8  # whole nodes of 8; TP is 2, 4 or 8, to divide the key heads
 TOKENS = 8192  # a step, for each group of TP ranks
 LAYERS, WIDTH, HIDDEN, VOCABULARY = 80, 8192, 28672, 128256
 HEAD, KV_HEADS = 128, 8
@@ -104,10 +104,11 @@ print(f"{PARAMETERS:,} parameters")
 # -----------------
 # The two axes of the mesh move different things.
 #
-# **FSDP2 moves weights.** Tensor parallelism leaves a rank with ``1 / tp``
-# of each matrix, and all of each norm. FSDP2 gathers that share in bf16 for
-# the forward pass, gathers the blocks again for the backward pass, and
-# reduce-scatters the gradients in fp32. The batch size plays no part.
+# **FSDP2 moves weights.** Tensor parallelism leaves a rank with ``1 / tp`` of
+# each matrix, and all of each norm. FSDP2 gathers that share in bf16 for the
+# forward pass, gathers the blocks again for the backward pass, and
+# reduce-scatters the gradients in fp32. It pads each tensor's rows until they
+# divide among its ranks. The batch size plays no part.
 #
 # **Tensor parallelism moves activations.** With sequence parallelism, each
 # sub-block gathers the tokens on the way in and reduce-scatters them on the
@@ -118,8 +119,15 @@ SHAPES = {name: p.shape for name, p in model.named_parameters()}
 
 
 def share(tp, prefix=""):
-    chosen = (s for name, s in SHAPES.items() if name.startswith(prefix))
-    return sum(s.numel() // (tp if len(s) == 2 else 1) for s in chosen)
+    """The values that FSDP2 moves for a rank, each time that it moves them."""
+    total, dp = 0, GPUS // tp
+    for name, shape in SHAPES.items():
+        if name.startswith(prefix) and dp > 1:
+            ways = tp if len(shape) == 2 else 1
+            rows = shape[0] if ".out." in name else shape[0] // ways
+            padded = rows + -rows % dp
+            total += shape.numel() // ways // rows * padded
+    return total
 
 
 def predict(tp, tokens):
@@ -163,7 +171,8 @@ def shard(model, mesh):
 
 # %%
 # ``comm.fake_mesh`` stands in for the other 511 ranks, and
-# ``comm.fake_tensors`` for the memory. Shard the model before you enter it.
+# ``comm.fake_tensors`` for the memory. Shard the model before you enter
+# ``fake_tensors``.
 
 with comm.fake_mesh(dp=GPUS // TP, tp=TP) as mesh:
     model = shard(build(LAYERS), mesh)
@@ -174,14 +183,13 @@ with comm.fake_mesh(dp=GPUS // TP, tp=TP) as mesh:
 rows = []
 for (axis, kind), predicted in predict(TP, TOKENS).items():
     found = log.select(mesh_dim=axis, kind=kind)
-    assert predicted <= found.nbytes <= predicted * 1.01
+    assert found.nbytes == predicted
     rows.append([axis, kind, len(found.events), predicted, found.nbytes])
 columns = ["axis", "kind", "calls", "predicted bytes", "recorded bytes"]
 Table(columns, rows, label=log.label)
 
 # %%
-# The formulas hold. The little extra on ``dp`` is padding, where a tensor does
-# not divide evenly among the ranks. Here is the step in the order that it ran.
+# The formulas hold, to the byte. Here is the step in the order that it ran.
 
 ax = log.plot_timeline()
 
@@ -270,10 +278,12 @@ style.stamp(fig, assumed)
 # On the right lies the trap. "More tensor parallelism, less communication"
 # holds only for a small batch. The ``tp`` bytes grow with the batch, so those
 # lines flatten at a floor that no batch lowers. Worse, the next layer waits
-# for a ``tp`` collective, while FSDP2 fetches weights ahead of need. The last
-# column is therefore time lost in every step.
+# for a ``tp`` collective, while FSDP2 fetches weights ahead of need.
+#
+# The table gives both ends for each mesh: the *least batch*, where its line
+# crosses 1, and its floor, which is time lost in every step.
 
-columns = ["mesh", "least batch (million tokens)", "tp time / compute"]
+columns = ["mesh", "least batch (million tokens)", "floor: tp time / compute"]
 Table(columns, rows, label=assumed)
 
 # %%

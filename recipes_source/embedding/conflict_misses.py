@@ -53,8 +53,9 @@ def cached(**options):
 #
 #    \text{conflicts} = \sum_\text{sets} \max(0,\ n_\text{set} - 32)
 #
-# Here n counts the batch's distinct ids. Give the cache a line for each one,
-# which sounds like enough, and predict.
+# Here :math:`n_\text{set}` counts the batch's distinct ids that hash to a set.
+# Give the cache a line for each distinct id, which sounds like enough, and
+# predict.
 
 ids = batches[0].unique()
 snug = -(-len(ids) // 32)  # sets, rounded up
@@ -64,7 +65,8 @@ predicted = np.maximum(crowds - 32, 0).sum()
 bag = cached(sets=snug)
 bag(batches[0])
 bag(batches[0])
-assert bag.stats().latest[4] == predicted
+latest = dict(zip(embedding.COUNTERS, bag.stats().latest, strict=True))
+assert latest["conflict_unique_misses"] == predicted
 print(f"{len(ids):,} ids in {32 * snug:,} lines: {predicted:,} conflicts")
 bag.stats()
 
@@ -77,7 +79,8 @@ bag.stats()
 # Three paths
 # -----------
 # The prefetch leaves a *location* for each lookup: its line, or -1. The
-# forward pass can use these in three ways. Here they are in plain PyTorch.
+# forward pass can use these in three ways, and ``per_row`` in the title above
+# was one of them. Here they are in plain PyTorch.
 
 found = embedding.Cache(ROWS, snug).prefetch(batches[0])
 lines = torch.zeros(32 * snug, DIM)
@@ -92,7 +95,7 @@ cache_only = lines[where].sum(1)  # trusts that no location is -1
 assert torch.equal(per_row, table_only)
 wrong = (cache_only != table_only).any(1)
 assert not wrong[hit.all(1)].any()
-print(f"cache only gets {wrong.sum()} of {BATCH} bags wrong")
+print(f"cache_only gets {wrong.sum()} of {BATCH} bags wrong")
 
 # %%
 # Choosing for each row is always right, but it puts a branch in the innermost
@@ -127,14 +130,16 @@ for room in (3, 1.5, 1.25, 1, 0.75, 0.5, 0.25, 0.1, 0):
     bag = cached(sets=int(np.ceil(room * snug)))
     chosen.append(median_seconds(bag))
     stats = bag.stats()
-    shares.append(stats.totals[5] / stats.totals[1])
+    total = dict(zip(embedding.COUNTERS, stats.totals, strict=True))
+    shares.append(total["conflict_misses"] / total["requested"])
     path = max(stats.paths, key=stats.paths.get)
     rows.append([f"{room:g}×", f"{shares[-1]:.2%}", path])
     bag.specialize = False  # now always choose for each row
     forced.append(median_seconds(bag))
 assert shares[0] < 0.001 and shares[-1] == 1
 counted = Label.modelled("FBGEMM's LRU cache, on these batches")
-Table(["lines an id", "lookups that conflict", "path"], rows, label=counted)
+columns = ["lines for each distinct id", "lookups that conflict", "usual path"]
+Table(columns, rows, label=counted)
 
 # %%
 # One conflict in a batch is enough to lose the short cut, so keeping it takes
@@ -165,6 +170,7 @@ assert np.isclose(modelled(half), modelled(0) / 2)
 print(f"modelled: {half:.1%} of lookups conflicting halves the bandwidth")
 
 # %%
+# Put the times of the sweep beside that model.
 
 fig, (left, right) = plt.subplots(1, 2, figsize=(8.4, 3.8))
 percent, gigabytes = 100 * np.array(shares), (read + written) / 1e9
@@ -207,7 +213,8 @@ assert torch.allclose(saved, table - 0.1 * uses[:, None], 1e-4, 1e-4)
 mine.stats()
 
 # %%
-# From a shell, ``perfrecipes uvm --no-conflict-misses`` and
+# Divide ``conflict_misses`` by ``requested``, and find that share on the
+# modelled curve. From a shell, ``perfrecipes uvm --no-conflict-misses`` and
 # ``perfrecipes uvm --all-conflict-misses`` time the two ends, with FBGEMM's
 # options for the sizes.
 #

@@ -2,13 +2,14 @@
 Size the cache from your own indices
 ====================================
 
-FBGEMM gives an embedding cache a fifth of the table's rows unless you say
-otherwise, and that guess may waste gigabytes or thrash. The right size depends
-only on your stream of ids. This recipe finds it on a laptop: one pass for the
-whole curve, then an exact replay of FBGEMM's cache to confirm the answer.
+FBGEMM's *load factor* is the share of a table's rows that its cache can hold.
+It is 0.2 unless you say otherwise, and that guess may waste gigabytes or
+thrash. The right size depends only on your stream of ids. This recipe finds it
+on a laptop: one pass for the whole curve, then an exact replay of FBGEMM's
+cache to confirm the answer.
 
 It needs no GPU, and is fast with ``numba``. It writes one file,
-``my_ids.npy``. :doc:`Embedding bags, skew and caches
+``example_ids.npy``. :doc:`Embedding bags, skew and caches
 </beginner/embedding_cache>` introduces sets and ways.
 """
 
@@ -22,7 +23,6 @@ from perfrecipes import Label, Table, embedding, style
 
 ROWS, BATCHES = 200_000, 300
 BATCH = ROWS // 25  # ids in a batch
-WAYS = 32
 
 style.use()
 stream = embedding.requests(ROWS, batches=BATCHES, batch_size=BATCH, alpha=1.2)
@@ -51,13 +51,18 @@ ax = curve.plot()
 for factor in (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1):
     replayed = rates(batches, load_factor=factor)
     assert abs(replayed[0] - curve.miss_rate(factor)) < 0.05
-    ax.plot([factor] * 2, replayed, "o", color="black", markersize=4)
+    (dots,) = ax.plot([factor] * 2, replayed, "o", color="black", ms=4)
+dots.set_label("exact replays")
+legend = ax.legend()
 
 # %%
 # The two lines are two different costs. A **miss** is a row that prefetch must
 # copy from the host. It falls slowly, as the cache reaches into the tail. A
 # **conflict miss** is a row that prefetch found no room for, so that forward
 # and backward both reach across the bus for it. It falls off a cliff.
+#
+# The misses never reach zero, since the first lookup of an id misses in a
+# cache of any size. Here is the curve in numbers.
 
 curve
 
@@ -69,12 +74,14 @@ curve
 # of *one batch* hash to that set. The number in a set is Poisson, and the
 # expected overflow is a short sum.
 
+WAYS = 32
+
 
 def predicted_conflicts(lines_per_id):
     mean = WAYS / lines_per_id  # ids in a set
     overflow = sum(
         (n - WAYS) * math.exp(n * math.log(mean) - mean - math.lgamma(n + 1))
-        for n in range(WAYS, 200)
+        for n in range(WAYS, 200 + 2 * WAYS)
     )
     return overflow / mean
 
@@ -84,7 +91,8 @@ distinct = [rng.choice(10**6, 12_800, replace=False) for _ in range(200)]
 rows = []
 for room in (0.75, 1, 1.25, 1.5, 1.75, 2):
     sets = round(12_800 * room / WAYS)
-    found = embedding.simulate(distinct, 10**6, sets=sets).conflict_rate
+    replay = embedding.simulate(distinct, 10**6, sets=sets, ways=WAYS)
+    found = replay.conflict_rate
     assert abs(found - predicted_conflicts(room)) < 0.1 * found + 2e-5
     rows.append([room, f"{predicted_conflicts(room):.4%}", f"{found:.4%}"])
 columns = ["lines for each distinct id", "predicted", "replayed"]
@@ -100,9 +108,9 @@ Table(columns, rows, "Share of ids that conflict", exact)
 # Surely a cache as large as the table never misses? It is the 7% row of the
 # table above in disguise: one line for each id. Look up every row, twice.
 
-every_row = np.arange(ROWS)
-full = embedding.simulate([every_row, every_row], ROWS, load_factor=1.0)
-left_out = full.per_batch[1, 3]
+twice = [np.arange(ROWS)] * 2
+full = embedding.simulate(twice, ROWS, load_factor=1.0, ways=WAYS)
+left_out = full.per_batch[1, embedding.COUNTERS.index("unique_misses")]
 assert abs(left_out / ROWS - predicted_conflicts(1)) < 0.02
 print(f"{left_out:,} of {ROWS:,} rows miss the second time too")
 
@@ -112,17 +120,19 @@ print(f"{left_out:,} of {ROWS:,} rows miss the second time too")
 #
 # LRU or LFU?
 # -----------
-# LFU keeps the rows with the most lookups ever, so a rare id cannot push out a
-# popular one. Its counts never decay. To see what that costs, change which
-# rows are popular halfway through the stream.
+# LRU evicts the row least *recently* used, and LFU the one least *frequently*
+# used, so under LFU a rare id cannot push out a popular one. Its counts never
+# decay. To see what that costs, change which rows are popular halfway through
+# the stream.
 
 moved = [(batch + ROWS // 2) % ROWS for batch in batches[WARMUP:]]
 drifting = batches[:WARMUP] + moved
 fig, axes = plt.subplots(1, 2, figsize=(7.2, 3.2), sharey=True)
 for policy, line in [("lru", "-"), ("lfu", "--")]:
     counters = embedding.simulate(drifting, ROWS, 0.05, policy).per_batch
-    for ax, column in zip(axes, (3, 4), strict=True):
-        ax.plot(100 * counters[:, column] / counters[:, 2], line, label=policy)
+    _, _, unique, misses, conflicts, _ = counters.T
+    axes[0].plot(100 * misses / unique, line)
+    axes[1].plot(100 * conflicts / unique, line, label=policy.upper())
 axes[0].set(title="Misses", xlabel="batch", ylabel="% of distinct ids")
 axes[1].set(title="Conflict misses", xlabel="batch")
 axes[1].legend()
@@ -138,19 +148,27 @@ rows = []
 for name, ids in [("steady", batches), ("changed", drifting)]:
     for policy in ("lru", "lfu"):
         misses, conflicts = rates(ids, load_factor=0.05, policy=policy)
-        rows.append([name, policy, f"{misses:.1%}", f"{conflicts:.1%}"])
+        shares = f"{misses:.1%}", f"{conflicts:.1%}"
+        rows.append([name, policy.upper(), *shares])
 Table(["popularity", "policy", "misses", "conflicts"], rows, label=exact)
 
 # %%
+# Nearly every miss of LFU's is a conflict, which is the dear kind.
+#
 # On your own model
 # -----------------
-# Save some hundreds of batches of your ids, say what you can afford, and give
-# the bytes in a row. The answer is confirmed by replay.
+# Save some hundreds of batches of your ids, in order, as this line does for
+# ours.
 
-np.save("my_ids.npy", np.concatenate(batches).ravel())
+np.save("example_ids.npy", np.concatenate(batches).ravel())
 
-my_batches = np.array_split(np.load("my_ids.npy"), BATCHES)
-my_curve = embedding.miss_curve(my_batches, rows=ROWS, warmup=WARMUP)
+# %%
+# Then put in your file and its sizes, say what share of misses you can afford,
+# and give the bytes in a row. The answer is confirmed by replay.
+
+my_ids = np.load("example_ids.npy")
+my_batches = np.array_split(my_ids, len(my_ids) // BATCH)
+my_curve = embedding.miss_curve(my_batches, ROWS, warmup=len(my_batches) // 2)
 affordable = my_curve.miss_rate(1.0) + 0.15  # first-time ids always miss
 best = my_curve.recommend(affordable, conflict_rate=0.001, row_bytes=128 * 4)
 assert best.replay.miss_rate <= affordable
@@ -165,7 +183,7 @@ best
 print(best.fbgemm_arguments())
 
 # %%
-# From a shell, ``perfrecipes cache my_ids.npy --rows 200000 --batch-size
+# From a shell, ``perfrecipes cache example_ids.npy --rows 200000 --batch-size
 # 8000`` replays the file. For TorchRec's planner, pass
 # ``**my_curve.torchrec_stats()`` to ``EmbeddingOffloadStats``.
 #

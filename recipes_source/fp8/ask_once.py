@@ -33,6 +33,7 @@ TFLOPS = 300  # the modelled GPU's speed
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
 style.use()
+torch.set_num_threads(1)  # on a busy CPU, threads wait on each other
 device = hardware.pick_device()
 
 # %%
@@ -68,8 +69,9 @@ def gemm(x, ask):
 # %%
 # Count the queries
 # -----------------
-# One query a layer makes ``LAYERS * STEPS`` in a trace. With the answer kept
-# for each device, the only query falls in the warm-up, and the trace has none.
+# One query a layer makes ``LAYERS * STEPS`` in a trace. ``once_per_device``
+# keeps the answer for each device, so the only query falls in the warm-up, and
+# the trace has none.
 
 x = torch.randn(64, 64, device=device)
 ask_once = fp8.once_per_device(query)
@@ -117,7 +119,7 @@ for row, each in enumerate(traces.values()):
 ax.set_yticks([0, 1], list(traces))
 ax.set(xlabel="host time (µs)", ylim=(1.5, -0.5))
 ax.set_title("The same products, with and without the question")
-ax.legend(loc="lower right")
+ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 style.stamp(fig, traces["Before"].label)
 
 # %%

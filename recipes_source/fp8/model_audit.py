@@ -217,14 +217,21 @@ real.worst("unscaled", top=4)
 # Pass a tensor, a tuple of arguments or a tokenizer's output. The model is
 # left as it was. Give the names in ``keep`` to your FP8 library's filter.
 
+torch.manual_seed(0)
 my_model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
 my_inputs = torch.randn(128, 64)
 
 mine = fp8.audit(my_model, my_inputs, scalings="rowwise")
 print("keep in high precision:", mine.keep["rowwise"])
 print("not audited:", mine.not_run)
+print(f"KL with every layer in FP8: {mine.outputs['rowwise'].kl:.0e}")
 
 # %%
+# The second list names layers that your inputs never reached, such as an
+# expert that no token chose. Read the KL even if both are empty. If it is
+# high, first audit again with ``skip`` set to the layer that gives the logits:
+# large logits can have a good SQNR and still change their order.
+#
 # Takeaways
 # ---------
 # - A healthy e4m3 layer has an SQNR near 29 dB. Look for those far below it.
@@ -232,7 +239,7 @@ print("not audited:", mine.not_run)
 #   Count the zeros too, because SQNR can hide them.
 # - Judge by the KL at the output, and audit again with the worst layers kept.
 #
-# The audit covers inference through ``nn.Linear``: not attention's own
+# The audit covers inference through linear layers: not attention's own
 # products, the KV cache or gradients. It sums in float32, so it leaves out any
 # error of a GPU's accumulator. Confirm the result on your own task.
 #

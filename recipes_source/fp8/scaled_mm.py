@@ -64,8 +64,10 @@ print(f"tensorwise error: {error(y):.1%}")
 #    x_{ik}\,w_{jk}
 #
 # So each row of ``x`` and of ``w`` may have its own scale at almost no cost.
-# On a GPU you pass them as ``(M, 1)`` and ``(1, N)``. Here we apply them by
-# hand, which shows that the kernel need only scale its output.
+# On a GPU you pass them with the shapes ``(M, 1)`` and ``(1, N)``, as in
+# ``torch._scaled_mm(x8, w8.T, x_scale, w_scale.T, out_dtype=torch.bfloat16)``.
+# Here we apply them by hand, which shows that the kernel need only scale its
+# output.
 
 (x8, x_scale), (w8, w_scale) = to_fp8(x, 1), to_fp8(w, 1)
 one = torch.ones(())
@@ -162,7 +164,7 @@ def speedup(m, side):
 sides, BATCHES = np.arange(256, 16385, 16), (1, 512, 8192)
 assert speedup(1, 256) < 1 < speedup(8192, 16384) < 2
 rows = [[m, sides[speedup(m, sides) > 1].min()] for m in BATCHES]
-Table(["tokens (M)", "FP8 wins from K = N ="], rows, label=assumed)
+Table(["tokens (M)", "least width at which FP8 wins"], rows, label=assumed)
 
 # %%
 # On a GPU with FP8, these functions measure the same ratio. They replay each
@@ -229,6 +231,9 @@ assert (out - layer(batch)).norm() < 0.06 * layer(batch).norm()
 print(fp8.choose_backend(fp8.quantize(batch), qw))
 
 # %%
+# That line names the back end and the reason. Move ``layer`` and ``batch`` to
+# your GPU to see what it would run there.
+#
 # Takeaways
 # ---------
 # - Keep the weight as ``(N, K)`` and pass ``w.T``. Transpose its scale too.

@@ -71,6 +71,9 @@ def launch(jitted, qx, qw, bm=64, bn=64):
     return out
 
 
+# %%
+# No tile divides our sizes, on purpose. Draw the grid that ``launch`` starts.
+
 fig, ax = plt.subplots()
 ax.add_patch(plt.Rectangle((0, 0), N, M, color=style.SKY, alpha=0.5))
 for top in range(0, M, 64):
@@ -221,9 +224,13 @@ else:
 # %%
 # On your own model
 # -----------------
-# The library has this kernel with a bias, batched and grouped forms, and tile
-# sizes that passed both checks. Put in your own layer and its input. On a CPU,
-# ``"triton"`` works too if Python started with ``TRITON_INTERPRET=1``.
+# To check a kernel of your own, give it to ``machine_code`` in place of
+# ``kernel``, with its own types and constants.
+#
+# For a linear layer, the library has this kernel with a bias, batched and
+# grouped forms, and tile sizes that passed both checks. Put in your own layer
+# and its input. On a CPU, ``"triton"`` works too if Python started with
+# ``TRITON_INTERPRET=1``.
 
 layer = torch.nn.Linear(512, 384, device=device)
 inputs = torch.randn(32, 512, device=device)
@@ -231,8 +238,8 @@ backend = "triton" if triton and has_fp8 else "reference"
 weight = fp8.quantize(layer.weight)  # once, ahead of time
 y = fp8.matmul(fp8.quantize(inputs), weight, backend=backend, bias=layer.bias)
 exact = layer(inputs).detach()
-assert (y - exact).norm() < 0.1 * exact.norm()
-print(f"{tuple(y.shape)}: within 10% of float32")
+assert (y - exact).norm() < 0.06 * exact.norm()  # FP8 itself costs about 4%
+print(f"{tuple(y.shape)}: within 6% of float32")
 
 # %%
 # Takeaways

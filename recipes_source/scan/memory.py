@@ -20,6 +20,7 @@ import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
 from torch.utils.benchmark import Timer
+from torch.utils.checkpoint import checkpoint
 
 from perfrecipes import Label, Table, hardware, scan, style
 
@@ -80,15 +81,37 @@ assert measured.held_bytes == default.held_bytes + 4
 print(f"the allocator held {measured.held_bytes:,} bytes")
 
 # %%
-# The trap is to reach for ``torch.utils.checkpoint`` inside the body. It is
-# what you would do in a loop, and in a scan it changes nothing, and says
-# nothing. The choice has to be made in the partitioner, and that is what the
-# ``save`` argument of ``scan.run`` does.
+# The trap: a checkpoint in the body
+# ----------------------------------
+# In a loop you would wrap the step in ``checkpoint``, which keeps only its
+# inputs and runs it again in the backward pass. Try that in both.
+
+
+def checkpointed(carry, x):
+    return checkpoint(lstm, carry, x, use_reentrant=False)
+
+
+def kb_held(body, save):
+    step = scan.measure(lambda: loss(body, state, tokens, save))
+    return step.held_bytes // 1000
+
+
+rows = [
+    [name, kb_held(lstm, save), kb_held(checkpointed, save)]
+    for name, save in [("loop", "loop"), ("scan", "default")]
+]
+on_cpu = Label.measured("the CPU")
+Table(["kB held", "plain", "with checkpoint"], rows, label=on_cpu)
+
+# %%
+# The loop holds less. On torch 2.11 and 2.13, scan ignores the checkpoint, and
+# does not say so. On 2.16 it obeys. The choice belongs to the partitioner, and
+# the ``save`` argument of ``scan.run`` makes it there on all of them.
 #
 # - ``"lean"`` stops stacking copies of weights and inputs.
 # - ``"recompute"`` keeps only the carries, and runs each step twice.
-# - ``"sqrt"`` keeps one carry in every :math:`\sqrt{T}`, and runs each step
-#   twice, a chunk at a time.
+# - ``"sqrt"`` keeps one carry in every :math:`\sqrt{T}` of the :math:`T`
+#   steps, and runs each step twice, a chunk at a time.
 #
 # Three kinds of model
 # --------------------
@@ -161,10 +184,11 @@ costs = {
 }
 assert costs["LSTM"]["lean"][1] < costs["LSTM"]["default"][1]
 
+hollow = {"markersize": 10, "markeredgewidth": 1.8, "fillstyle": "none"}
 fig, axes = plt.subplots(1, 3, figsize=(7.2, 3.6))
 for ax, (name, points) in zip(axes, costs.items(), strict=True):
     for (save, point), marker in zip(points.items(), "*osD^", strict=True):
-        ax.plot(*point, marker, markersize=9, label=save)
+        ax.plot(*point, marker, label=save, **hollow)
     ax.margins(0.3)
     ax.set(title=name, xlabel="time (ms)", xlim=(0, None), ylim=(0, None))
 axes[0].set_ylabel("peak memory (MB)")
@@ -174,9 +198,10 @@ style.stamp(fig, Label.measured(f"{hardware.describe()}, with {BACKEND}"))
 # %%
 # Lower and further left is better, and the star is the plain eager loop. For
 # the LSTM, any mode but ``"default"`` comes close to the loop's memory. For
-# the selective scan, ``"lean"`` sits on top of ``"default"``, and ``"sqrt"``
-# is lowest, by a margin that widens with the length. For the layers no mode
-# helps the peak, though the table showed them holding little.
+# the selective scan, ``"lean"`` is as high as ``"default"``, and ``"sqrt"`` is
+# lowest, by a margin that widens with the length. For the layers no mode helps
+# the peak, though the table showed them holding little, and ``"sqrt"`` raises
+# it.
 #
 # Where a loop wins
 # -----------------
@@ -197,16 +222,18 @@ style.stamp(fig, Label.measured(f"{hardware.describe()}, with {BACKEND}"))
 # On your own model
 # -----------------
 # Take the first mode that fits your budget, since the later ones do more work.
+# ``explain`` rules a mode out without running it, and ``measure`` confirms the
+# peak of one that is left.
 
-BUDGET = 1_000_000
-body, init, xs = lstm, state, tokens
+BUDGET = 3_500_000  # bytes
+mine = lstm, state, tokens  # your body, init and xs
 for save in MODES:
-    if scan.explain(body, init, xs, save).held_bytes < BUDGET:
+    needs = scan.explain(*mine, save).held_bytes
+    if needs <= BUDGET:
+        needs = scan.measure(lambda save=save: loss(*mine, save)).peak_bytes
+    print(f"save={save!r}", "fits" if needs <= BUDGET else "does not fit")
+    if needs <= BUDGET:
         break
-
-carry, ys = scan.run(body, init, xs, save)
-torch.testing.assert_close(ys, scan.loop(body, init, xs)[1])
-print(f"save={save!r}")
 
 # %%
 # Takeaways

@@ -14,7 +14,7 @@ It runs on any CPU. :doc:`What autograd saves for backward
 # sphinx_gallery_order = 1
 # sphinx_gallery_thumbnail_number = 2
 import logging
-import time
+from timeit import timeit
 
 import matplotlib.pyplot as plt
 import torch
@@ -35,8 +35,10 @@ xs = torch.randn(STEPS, BATCH, WIDTH, requires_grad=True)
 # %%
 # From a loop to a scan
 # ---------------------
-# A scan's *body* takes the carry and one slice of ``xs``, and returns the next
-# carry and an output to stack. The two may not share memory, hence the clones.
+# The *carry* is the state that a loop hands from one step to the next, here
+# ``h``. A scan's *body* takes the carry and one slice of ``xs``, and returns
+# the next carry and an output to stack. The two may not share memory, hence
+# the clones.
 
 
 def body(h, x):
@@ -80,10 +82,11 @@ def compile_cost(fn, length):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    start = time.perf_counter()
     inputs = torch.randn(length, BATCH, WIDTH, requires_grad=True)
-    torch.compile(fn, backend=backend, fullgraph=True)(h0, inputs)
-    return sizes[0], time.perf_counter() - start
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
+    # timeit holds off the garbage collector, whose pauses would swamp this.
+    seconds = timeit(lambda: compiled(h0, inputs), number=1)
+    return sizes[0], seconds
 
 
 lengths = [4, 16, 32, 64]
@@ -100,7 +103,7 @@ left.legend()
 style.stamp(fig, Label.measured(hardware.describe()))
 
 # %%
-# The dashed lines climb with the length, and the solid ones are flat. That is
+# The dashed lines climb with the length, and the solid ones do not. That is
 # the reason to use scan. The price is in the backward pass.
 #
 # The joint graph and its cut
@@ -169,15 +172,16 @@ print("runs ", *names)
 # -----------------------------------
 # Before scan was partitioned, it saved only the carries, and ran each step
 # again in the backward pass. ``save="recompute"`` does that, and it shows the
-# fourth policy: ``x`` is needed again, and is free.
+# one policy that we have not met: ``x`` is needed again, and is free.
 
 recompute = scan.explain(body, h0, xs, save="recompute")
 assert recompute.bytes_per_step == h0.nbytes
 recompute
 
 # %%
-# Fewer bytes cost more work. A product's gradient takes two products, and
-# running the step again adds a third.
+# ``"lean"`` saved its bytes with no extra product, and ``"recompute"`` cannot.
+# A product's gradient takes two products, and running the step again adds a
+# third.
 
 
 def products(graph):
@@ -213,6 +217,9 @@ def my_body(h, x):
 scan.explain(my_body, state, inputs).findings()
 
 # %%
+# The default would store a 17 MB weight 4,096 times, which is 69 GB. A body
+# with no findings stacks no copy of a weight or an input.
+#
 # Takeaways
 # ---------
 # - scan compiles one step, whatever the length.

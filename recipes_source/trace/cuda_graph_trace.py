@@ -7,9 +7,10 @@ the trace says that the graph is an order of magnitude faster. Another says
 that it made the GPU do more work. Both are wrong. This recipe records such a
 pair of traces correctly, explains the two numbers, and finds the true gain.
 
-With a GPU it traces a model live. Without one it reads a public pair of traces
-(3 MB), and with no network a modelled stand-in. Each figure says which.
-It writes one file, ``my_trace.json``.
+Kineto is the library that records GPU work for ``torch.profiler``. With a GPU
+this page traces a model live. Without one it reads a public pair of traces
+(3 MB), and with no network a modelled stand-in. Each figure says which. It
+writes one file, ``my_trace.json``.
 """
 
 # sphinx_gallery_order = 1
@@ -153,7 +154,8 @@ assert len(eager.steps) == len(graph.steps)
 # %%
 # With the graph, the host launches a whole step at once and is soon done. The
 # arrows lean to the right because work is waiting in the queue, and the GPU's
-# lane has closed up.
+# lane has closed up. If that lane starts in pink, as the public trace's does,
+# those kernels have no arrow: they are the next section's subject.
 #
 # Two numbers that mislead
 # ------------------------
@@ -251,6 +253,9 @@ if device.type == "cuda":
 trace.compare(mine, replayed) if device.type == "cuda" else mine
 
 # %%
+# On a GPU that is the comparison above, for your step. A CPU has no graph to
+# compare with, so there it only sums up the eager trace.
+#
 # Takeaways
 # ---------
 # - A graph removes idle time, and nothing else. Look at the busy share first.

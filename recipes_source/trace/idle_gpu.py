@@ -141,6 +141,7 @@ fig, ax = plt.subplots(figsize=(7.2, 4))
 counts = [call["count"] for call in calls.values()]
 millis = [max(call["total_ns"], 1000) / 1e6 for call in calls.values()]
 ax.loglog(counts, millis, "o")
+ax.set_ylim(top=10 * max(millis))  # room for the highest name
 for name in {"cudaGetDeviceProperties", "cudaLaunchKernel", *list(calls)[:2]}:
     point = calls[name]["count"], calls[name]["total_ns"] / 1e6
     ax.annotate(name, point, (6, 4), textcoords="offset points")
@@ -149,10 +150,11 @@ ax.set_title("How often a call appears says little about its cost")
 style.stamp(fig, alexnet.label)
 
 # %%
-# Each dot is one kind of call. Height is what matters, and it does not follow
-# from width: the single device query, on the far left, costs milliseconds. In
-# a cold start such one-offs are harmless, and the cure is to warm up before
-# you record. The same call *on every step* is the third planted fault, and the
+# Each dot is one kind of call. Its height is its cost, and calls made equally
+# often lie decades apart. The single device query, on the far left, costs
+# milliseconds. In a cold start, whichever call comes first also pays to set
+# CUDA up. Such one-offs are harmless, and the cure is to warm up before you
+# record. The same call *on every step* is the third planted fault, and the
 # finding tells you which of the two you have.
 #
 # On your own model

@@ -233,27 +233,28 @@ runs = {
     "replayed, fed with =": replayed(in_place=False),
 }
 assert [same(losses) for losses in runs.values()] == [True, False, False]
-Table(["run", "same losses"], [[k, same(v)] for k, v in runs.items()])
+rows = [[name, same(losses)] for name, losses in runs.items()]
+Table(["run", "same losses"], rows, label=Label("measured", "in this run"))
 
 # %%
 # Here is what you would have seen on your dashboard.
 
 fig, ax = plt.subplots()
 ax.plot(expected, color=style.GREY, alpha=0.35, lw=6, label="ordinary step")
-colours = style.BLUE, style.GREEN, style.RED
-for (name, losses), colour in zip(runs.items(), colours, strict=True):
-    ax.plot(losses, color=colour, label=name)
+looks = (style.BLUE, "-"), (style.GREEN, "--"), (style.RED, ":")
+for (name, losses), (colour, line) in zip(runs.items(), looks, strict=True):
+    ax.plot(losses, line, color=colour, label=name)
 ax.set(xlabel="step", ylabel="training loss", yscale="log")
 ax.set_title("The best-looking curve is the broken one")
 ax.legend()
 style.stamp(fig, Label.measured(hardware.describe(device)))
 
 # %%
-# The blue line lies on the grey band: that replay is the original training
-# run. The green line starts lower, because warm-up had already trained on the
-# first batch. The red line is smooth and ends lowest of all, because the graph
-# never saw a second batch, and has learnt the first by heart. A falling loss
-# proves nothing. Compare it with the eager one.
+# The solid line lies on the grey band: that replay is the original training
+# run. The dashed line starts lower, because warm-up had already trained on the
+# first batch. The dotted line is smooth and ends lowest of all, because the
+# graph never saw a second batch, and has learnt the first by heart. A falling
+# loss proves nothing. Compare it with the eager one.
 #
 # On your own model
 # -----------------
