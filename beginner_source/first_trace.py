@@ -245,7 +245,9 @@ style.stamp(fig, measured)
 # On your own model
 # -----------------
 # Wrap your step in a function of no arguments. ``trace.capture`` warms it up,
-# records it and loads the result; give it ``path=`` to keep the file.
+# records it and loads the result; give it ``path=`` to keep the file. This
+# page set torch to one thread, so on a CPU give it back its usual number
+# first.
 
 # sphinx_gallery_output_varies = True
 mine = trace.capture(lambda: step(normalize_at_once), steps=STEPS)

@@ -104,9 +104,10 @@ on_cpu = Label.measured("the CPU")
 Table(["kB held", "plain", "with checkpoint"], rows, label=on_cpu)
 
 # %%
-# The loop holds less. On torch 2.11 and 2.13, scan ignores the checkpoint, and
-# does not say so. On 2.16 it obeys. The choice belongs to the partitioner, and
-# the ``save`` argument of ``scan.run`` makes it there on all of them.
+# The checkpoint cuts the loop's bytes. On torch 2.11 and 2.13, scan ignores
+# the checkpoint, and does not say so. On 2.16 it obeys. The choice belongs to
+# the partitioner, and the ``save`` argument of ``scan.run`` makes it there on
+# all of them.
 #
 # - ``"lean"`` stops stacking copies of weights and inputs.
 # - ``"recompute"`` keeps only the carries, and runs each step twice.
