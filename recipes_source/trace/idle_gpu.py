@@ -150,12 +150,12 @@ ax.set_title("How often a call appears says little about its cost")
 style.stamp(fig, alexnet.label)
 
 # %%
-# Each dot is one kind of call. Its height is its cost, and calls made equally
-# often lie decades apart. The single device query, on the far left, costs
-# milliseconds. In a cold start, whichever call comes first also pays to set
-# CUDA up. Such one-offs are harmless, and the cure is to warm up before you
-# record. The same call *on every step* is the third planted fault, and the
-# finding tells you which of the two you have.
+# Each dot is one kind of call. Its height is its cost, which its count does
+# not predict: the single device query, on the far left, costs milliseconds. In
+# a cold start, whichever call comes first also pays to set CUDA up. Such
+# one-offs are harmless, and the cure is to warm up before you record. The same
+# call *on every step* is the third planted fault, and the finding tells you
+# which of the two you have.
 #
 # On your own model
 # -----------------
