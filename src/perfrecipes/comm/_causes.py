@@ -1,6 +1,7 @@
 """Read a collective's phase and cause off the Python stack."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from types import FrameType
 from typing import Any
 
@@ -41,12 +42,15 @@ class Stack:
 
     def called_by(self, role: str) -> list[FrameType]:
         """The frames with this role that no module or user's code stands inside of."""
+        return [frame for frame, r in self._innermost if r == role]
+
+    @cached_property
+    def _innermost(self) -> list[tuple[FrameType, str | None]]:
         found = []
         for frame, r in zip(self.frames, self.roles, strict=True):
             if r == "module" or _source.is_users(frame) or _source.is_generated(frame):
                 break
-            if r == role:
-                found.append(frame)
+            found.append((frame, r))
         return found
 
 

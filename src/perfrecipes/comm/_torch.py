@@ -72,6 +72,7 @@ def collective_kind(op: Any) -> Kind | None:
     return next((kind for prefix, kind in _KINDS.items() if name.startswith(prefix)), None)
 
 
+@functools.lru_cache(maxsize=4096)
 def subclass_goes_first(op: Any, types: tuple[type, ...]) -> bool:
     """Whether an argument is a wrapper, such as a DTensor, that turns the call into others."""
     wrapped = any(hasattr(subclass, "__tensor_flatten__") for subclass in types)

@@ -90,16 +90,18 @@ def quantize(
 
 
 def upcast(data: torch.Tensor) -> torch.Tensor:
-    """FP8 to float32. A CPU converts FP8 one value at a time, so look the values up instead."""
+    """FP8 to float32. A CPU converts FP8 one value at a time, but float16 many at once."""
     if data.device.type != "cpu" or data.numel() < 2048 or torch.compiler.is_compiling():
         return data.float()
     if data.dtype == torch.float8_e5m2:  # the top byte of a float16
         return (data.view(torch.int8).to(torch.int16) << 8).view(torch.float16).float()
-    codes = data.view(torch.uint8).reshape(-1).int()
-    return _E4M3_VALUES.index_select(0, codes).view(data.shape)
+    # Under a float16's sign and a zero, e4m3's other bits read as the value over 256.
+    bits = data.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~_TOP_EXPONENT_BIT)
+    bits |= (bits + 128).bitwise_and_(_TOP_EXPONENT_BIT)  # only NaN, all ones, carries into it
+    return bits.view(torch.float16).mul_(256).float()
 
 
-_E4M3_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float()
+_TOP_EXPONENT_BIT = 1 << 14  # of a float16
 
 
 def _check(x: torch.Tensor, scaling: str, dtype: torch.dtype, block: tuple[int, int]) -> None:
