@@ -62,7 +62,7 @@ test-torch: ## Run every page and the tests on another torch (TORCH=2.11.0, or T
 
 colab-check: $(ENV) ## Download and run each notebook in an environment like Colab's (PAGE=name)
 	$(or $(COLAB_PYTHON),python3) -m venv .venv-colab
-	.venv-colab/bin/python -m pip install --quiet torch==2.11.0 numpy==2.1.3 'ipykernel==6.17.*' nbconvert matplotlib
+	PYTHONPATH= .venv-colab/bin/python -m pip install --quiet torch==2.11.0 numpy==2.1.3 'ipykernel==6.17.*' nbconvert matplotlib
 	$(PY) -m _ext.colab_check .venv-colab/bin/python $(PAGE)
 
 bench: $(ENV) ## Measure the speed and memory targets (TOPIC=comm for one topic)
