@@ -120,8 +120,9 @@ calibrate: _build/calibrate/packages ## Fit the constants of forecasts again, an
 gpu-check: ## Run GPU tests, pages and benchmarks, into gpu-check.json (PART=trace for one part)
 	$(or $(USE_PYTHON),$(if $(wildcard $(ENV)),$(PY),python3)) -m tools.gpu_check $(or $(RESULTS),gpu-check.json) $(PART)
 
+# Its root is the repository, since the notebooks link to the manual's files.
 lab: $(ENV) ## Open the notebooks in JupyterLab
-	$(PY) -m jupyterlab --notebook-dir notebooks
+	$(PY) -m jupyterlab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks
 
 serve: ## Serve _build/html on 127.0.0.1 (PORT=8000)
 	@test -f _build/html/index.html || { echo "No site yet: run make html first."; exit 1; }

@@ -49,7 +49,7 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "signature"
 python_maximum_signature_line_length = 80
 toc_object_entries_show_parents = "hide"
-copybutton_exclude = ".linenos, .gp"
+copybutton_exclude = ".linenos, .gp, .go"
 linkcheck_ignore = [r"\.\./"]  # files of the site itself, which the browser tests follow
 
 html_theme = "pydata_sphinx_theme"

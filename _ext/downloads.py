@@ -71,7 +71,8 @@ def _relinked(markdown: str, page: Page, site: str | None, zipped: bool) -> str:
             return f"[{text}]({site}{docname}.html)"
         if suffix == "rst":
             return f"{text} (in the site's manual)"
-        return f"[{text}]({posixpath.basename(path)}.ipynb)"
+        name = f"{posixpath.basename(path)}.ipynb"
+        return f"[{text}]({name})" if zipped else f"{text} (`{name}`, in the site's {ZIP})"
 
     return _LINK.sub(link, markdown)
 

@@ -10,7 +10,7 @@ from sphinx.util.typing import ExtensionMetadata
 
 from _ext.addresses import Addresses
 from _ext.downloads import ZIP, extras_of, notebook_path, script_path, wheel_name
-from _ext.pages import Page, all_pages, page_after
+from _ext.pages import Page, all_pages, closing_line
 from _ext.run_record import SUFFIX, RunRecord
 
 _GO_TO_THE_END = re.compile(r"^\.\. only:: html\n\n +\.\. note::\n.*?(?=^\S)", re.M | re.S)
@@ -79,9 +79,7 @@ def replace_gallery_chrome(app: Sphinx, docname: str, source: list[str]) -> None
     """Swap sphinx-gallery's links, which lead to an unexecuted notebook, for the header."""
     if page := page_named(docname):
         text = _DOWNLOAD_FOOTER.sub("", _GO_TO_THE_END.sub("", source[0], count=1))
-        text += (
-            f"\n\n.. rst-class:: read-next\n\n**Read next:** :doc:`/{page_after(page).docname}`\n"
-        )
+        text += f"\n\n.. rst-class:: read-next\n\n{closing_line(page)}\n"
         source[0] = _TITLE_UNDERLINE.sub("\\g<0>\n.. page-header::\n", text, count=1)
 
 

@@ -11,7 +11,9 @@ GALLERIES = {"beginner_source": "beginner", "recipes_source": "recipes"}
 TOPICS = ["memory", "comm", "trace", "fp8", "scan", "embedding"]
 # These keep the address that they were published at, in the folder of another topic.
 _GUESTS = dict.fromkeys(["fine_tune_fit", "will_it_fit", "plan_70b"], "memory")
-_TIMES = re.compile(r"\b(Timer|perf_counter|timeit|profile|trace\.capture)\(|\btime\.time\(")
+_TIMES = re.compile(
+    r"\b(Timer|perf_counter|timeit|profile|trace\.capture|timeit\.repeat|time\.time)\("
+)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,14 @@ def in_reading_order() -> list[Page]:
     return ordered + [page for page in pages if page not in ordered]
 
 
-def page_after(page: Page) -> Page:
-    """The last page leads back to the first."""
+def closing_line(page: Page) -> str:
+    """Where to go from a page, in reStructuredText."""
     pages = in_reading_order()
-    return pages[(pages.index(page) + 1) % len(pages)]
+    if following := pages[pages.index(page) + 1 :]:
+        return f"**Read next:** :doc:`{following[0].title} </{following[0].docname}>`"
+    return (
+        "**Where to go next:** this was the last page. Point :doc:`a command </docs/commands>` at "
+        "a script, a trace or a snapshot of your own, and let its first finding choose your next "
+        "recipe. :doc:`The reference </docs/api>` has every call that the pages used. If you have "
+        "solved a problem that no page covers, :doc:`write a recipe </docs/writing>`."
+    )

@@ -195,8 +195,8 @@
     const choose = button("Open a dump…", () => picker.click());
     const search = set(el("input", "filter"), {
       type: "search",
-      placeholder: "Filter: name, type, collective, operation",
-      "aria-label": "Filter by module name, type, collective, placement or operation",
+      placeholder: "Filter: name, collective, operation, phase",
+      "aria-label": "Filter by module name, type, collective, placement, operation or phase",
       spellcheck: false,
     });
     const hasModules = (item) => item.shown.some((child) => child.kind === "module");

@@ -7,10 +7,11 @@ window.CommDump = (() => {
   const INLINE_PARAMETERS = 4;
   const PHASES = ["forward", "backward"];
   const OPERATIONS = {
-    operations_forward: "Forward operations",
-    operations_backward: "Backward operations",
-    operations_checkpointing: "Recomputed operations",
+    operations_forward: ["Forward operations", "forward"],
+    operations_backward: ["Backward operations", "backward"],
+    operations_checkpointing: ["Recomputed operations", "recomputed"],
   };
+  const PHASE_WORDS = [...PHASES, "recomputed"];
 
   // Its message completes a sentence that starts with the file's name.
   class BadDump extends Error {}
@@ -81,13 +82,15 @@ window.CommDump = (() => {
   const shape = (text) => text.replace(/^torch\.Size\((.*)\)$/, "$1");
 
   // Every item has a kind, a name, its children, and the lower-case text that the filter reads.
+  // `inPhase` has that text for each phase in which the item communicates or runs.
   const searchable = (parts) => parts.flat(2).join(" ").toLowerCase();
 
-  function operationItem(operation) {
+  function operationItem(operation, phase) {
     const { name, input_shape: shapes = [], input_sharding: sharding = [] } = operation;
     const tags = shapes.map((text, i) => [shape(text), placement(sharding[i] ?? "")]);
     const text = searchable([name, tags, sharding]);
-    return { kind: "operation", name, tags, mesh: operation.device_mesh, text, children: [] };
+    const [mesh, inPhase] = [operation.device_mesh, { [phase]: text }];
+    return { kind: "operation", name, tags, mesh, text, inPhase, children: [] };
   }
 
   function parameterItem([name, raw]) {
@@ -104,9 +107,9 @@ window.CommDump = (() => {
     const tags = inline.map(([key, raw]) => [key, placement(raw)]);
     const names = collectives.map(([, counts]) => counts.map(([collective]) => collective));
 
-    const groups = Object.entries(OPERATIONS).map(([key, title]) => [
+    const groups = Object.entries(OPERATIONS).map(([key, [title, phase]]) => [
       title,
-      (node[key] ?? []).map(operationItem),
+      (node[key] ?? []).map((operation) => operationItem(operation, phase)),
     ]);
     if (inline !== parameters) groups.unshift(["Parameters", parameters.map(parameterItem)]);
     const children = groups
@@ -115,24 +118,32 @@ window.CommDump = (() => {
       .concat(node.children.map((child) => moduleItem(child, fqn)));
 
     const text = searchable([fqn, type, names, tags, inline]);
+    const inPhase = {};
+    for (const [i, phase] of PHASES.entries()) {
+      if (names[i].length) inPhase[phase] = searchable([fqn, type, names[i], tags, inline]);
+    }
     const title = `${fqn}\n${node.module_type ?? ""}`.trim();
-    return { kind: "module", name, type, title, tags, collectives, text, children };
+    return { kind: "module", name, type, title, tags, collectives, text, inPhase, children };
   }
 
-  // Sets each item's `shown` to the children to list, and counts the matching items by kind.
-  // A match with no match below it keeps all its children, so that it can still be explored.
   // torch spells one collective as all_gather, allgather and all-gather.
   const bare = (text) => text.replace(/[-_]/g, "");
 
+  // Sets each item's `shown` to the children to list, and counts the matching items by kind.
+  // A match with no match below it keeps all its children, so that it can still be explored.
   function filter(root, terms, quantifier = "every") {
-    const wanted = terms.map(bare);
+    const phases = terms.filter((term) => PHASE_WORDS.includes(term));
+    const wanted = terms.filter((term) => !phases.includes(term)).map(bare);
+    const holds = (text) => !wanted.length || wanted[quantifier]((term) => text.includes(term));
     const counts = { module: 0, operation: 0, parameter: 0 };
     function visit(item) {
       const kept = item.children.filter(visit);
       item.leadsToMatch = kept.length > 0;
       item.shown = item.leadsToMatch ? kept : item.children;
-      item.bare ??= bare(item.text);
-      const matches = item.kind !== "group" && wanted[quantifier]((t) => item.bare.includes(t));
+      const texts = phases.length
+        ? phases.flatMap((phase) => item.inPhase?.[phase] ?? []).map(bare)
+        : [(item.bare ??= bare(item.text))];
+      const matches = item.kind !== "group" && texts.some(holds);
       if (matches) counts[item.kind] += 1;
       return matches || item.leadsToMatch;
     }

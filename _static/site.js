@@ -20,11 +20,6 @@
   // Sphinx sets a long signature as a list that has no terms.
   for (const part of document.querySelectorAll(".sig dl, .sig dd")) part.role = "none";
 
-  // A printed table is unreadable if its lines wrap.
-  for (const output of document.querySelectorAll(".sphx-glr-script-out pre")) {
-    output.classList.toggle("tabular", /^-{3,} {2}-{3,}/m.test(output.textContent));
-  }
-
   const watcher = new ResizeObserver((entries) => {
     for (const { target } of entries) {
       const scrolls = target.scrollWidth > target.clientWidth + 1;

@@ -32,7 +32,8 @@ LARGE = 100  # MiB
 # are *allocated*, and the bytes in segments are *reserved*. It has four rules:
 #
 # 1. A request is rounded up to 512 bytes. It goes to the small *pool* if it is
-#    at most 1 MiB, and otherwise to the large one. Each stream has both.
+#    at most 1 MiB, and otherwise to the large one. Each CUDA *stream*, a queue
+#    of GPU work, has its own two pools.
 # 2. It takes the smallest free block of that pool which is large enough.
 # 3. If there is none, the pool gets a new segment: 2 MiB for a small request,
 #    20 MiB for one under 10 MiB, and otherwise just enough.
@@ -120,7 +121,8 @@ style.stamp(fig, Label.modelled("the allocator above"))
 # -----------------
 # Torch can record every call of its allocator, in a *memory snapshot*. This
 # one is of a small language model's training. We give our allocator the same
-# requests, and only the address at which the driver put each segment.
+# requests, and tell it where the driver put each segment. It must work out
+# each tensor's address itself.
 
 # sphinx_gallery_output_recorded = True
 run = memory.example("training")
@@ -138,26 +140,27 @@ print(f"All {count:,} addresses agree, in {len(ours.segments)} segments.")
 print(run.label)
 
 # %%
-# Every tensor lands where it did on the GPU. The library's allocator is this
-# one with torch's options added, and it agrees too.
+# Every tensor lands where it did on the GPU. ``run.replay()`` does the same
+# with the allocator of ``perfrecipes``, which also has torch's options. It
+# agrees too.
 
 assert run.replay().events() == events
 ax = run.plot()
 
 # %%
 # The colours are the tensors, by what they are for, and each hill is a step.
-# This run's optimizer replaces the weights, so after its first update they
-# count as its state. The black line is the reserved memory. It climbs in the
-# first steps and then stays level: from there on, every request is met from
-# the cache, and the driver is not called again. That is the point of caching.
-# The price is the gap between the line and the highest hill. Here is where
-# that gap lies:
+# The weights start as "set-up". This run's optimizer makes new tensors for
+# them in each update, so they then show as its state. The black line is the
+# reserved memory. It climbs at first, and at the far right it is level: every
+# request is now met from the cache, with no call to the driver. That is the
+# point of caching. The price is the gap between the line and the highest hill.
+# Here is where that gap lies:
 
 ax = run.plot_segments(at="peak")
 
 # %%
-# Even at the peak, many segments have a grey end that is too short for any of
-# the tensors that were wanted.
+# Each row is a segment, and grey is free. Even at the peak, a few segments are
+# mostly free, and many have a free end that is too short to use.
 #
 # One segment that grows
 # ----------------------
@@ -197,9 +200,9 @@ print(mine, mine.by("line", top=5), sep="\n\n")
 #
 # .. dropdown:: Try this: does the size of the small tensor matter?
 #
-#    Set ``LARGE = 400``. The same 5 MiB now strand 395 MiB. Then make the
-#    small tensor 1 MiB: it goes to the small pool, and strands nothing, so the
-#    assert fails.
+#    Set ``LARGE = 400``. The same 5 MiB tensor now keeps 395 MiB reserved and
+#    unused. Then make the small tensor 1 MiB: it goes to the small pool, and
+#    the large segment is used again, so the assert fails.
 #
 # Sources: torch's ``CUDACachingAllocator.cpp``, and its notes on `CUDA memory
 # management <https://pytorch.org/docs/stable/notes/cuda.html>`_. The snapshots

@@ -33,8 +33,9 @@ on_cpu = Label.measured("the CPU")
 # -----------
 # One bit is the sign. **e4m3** spends four of the rest on the exponent and
 # three on the fraction, and **e5m2** five and two. The exponent picks a power
-# of two, and the fraction one of the 8, or 4, even steps up to the next. To
-# list the values, read each possible byte as an FP8 number.
+# of two. The fraction picks one of the equal steps from there to the next
+# power: 8 steps in e4m3, and 4 in e5m2. To list the values, read each possible
+# byte as an FP8 number.
 
 codes = torch.arange(256, dtype=torch.uint8)
 values = {"e4m3": codes.view(E4M3).float(), "e5m2": codes.view(E5M2).float()}
@@ -64,8 +65,8 @@ near.set(xlim=(0, 16.2), title="Those up to 16, on a linear scale")
 style.stamp(fig, exact)
 
 # %%
-# The upper panel shows the trade: e5m2 reaches much further each way, and e4m3
-# has twice the values in the range that it covers. The lower panel shows what
+# The upper panel shows the trade: e5m2 reaches much further each way, and
+# e4m3's values are twice as close together. The lower panel shows what
 # "floating" means: the gaps double at each power of two. From 8 to 16, e4m3
 # holds only the integers. Weights and activations usually take e4m3, for its
 # precision, and gradients e5m2, for its range.
@@ -105,7 +106,7 @@ ax.axvspan(2**-6, 448, color=style.GREEN, alpha=0.12)
 for place, text in [(2e-4, "becomes 0"), (3, "rounded"), (2e3, "clamped")]:
     ax.text(place, 106, text, ha="center")
 ax.set(xlabel="number", ylabel="error (%)", ylim=(0, 118))
-ax.set_title("e4m3 is accurate over four and a half decades")
+ax.set_title("e4m3 is accurate from 0.016 to 448")
 style.stamp(fig, on_cpu)
 
 # %%
@@ -148,9 +149,10 @@ rows = [
 Table(["weight", "lost to zero", "SQNR (dB)"], rows, label=on_cpu)
 
 # %%
-# One float32 beside the tensor buys all that. We can predict the ceiling, too.
-# Rounding noise is a step divided by :math:`\sqrt{12}`, and a step is between
-# a sixteenth and an eighth of the value, about an eleventh on average.
+# That gain costs one float32, the scale. We can also predict the best SQNR,
+# the *ceiling*. An error that is spread evenly over one step has a standard
+# deviation of the step divided by :math:`\sqrt{12}`. A step is 1/16 to 1/8 of
+# the value, and about 1/11 on average.
 
 ceiling = 20 * math.log10(11 * math.sqrt(12))
 assert abs(sqnr(weight.flatten(), scaled.flatten()) - ceiling) < 2
@@ -177,10 +179,11 @@ ax.legend()
 style.stamp(fig, on_cpu)
 
 # %%
-# For the first three decades the lines agree: unlike an integer format, FP8
-# shrugs off a moderate outlier. Past that, the tensorwise line falls to 0 dB,
-# where the whole row is zero. The rowwise line stays at the ceiling. Blockwise
-# scaling takes the idea further, with a scale for each piece of a row.
+# The lines agree for rows up to 1,000 times smaller than the first. So, unlike
+# an integer format, FP8 stays accurate when some values are far larger than
+# the rest. Past that, the tensorwise line falls to 0 dB, where the whole row
+# is zero. The rowwise line stays at the ceiling. Blockwise scaling takes the
+# idea further, with a scale for each piece of a row.
 #
 # On your own model
 # -----------------
@@ -209,7 +212,7 @@ print(Table(columns, rows, label=Label.measured("the CPU")))
 #
 # Takeaways
 # ---------
-# - e4m3 gives about 32 dB at best. No choice of scale beats that.
+# - On varied values e4m3 gives about 32 dB, however well it is scaled.
 # - A scale moves a tensor into the format's range. More scales help only when
 #   its values span more than that range.
 # - Clamp before you cast.

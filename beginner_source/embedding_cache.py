@@ -75,8 +75,9 @@ ax.legend()
 style.stamp(fig, made_up)
 
 # %%
-# Go up from 1% of the rows. They serve most of the skewed stream's lookups,
-# and a sliver of the uniform stream's. A cache is a bet on the solid line.
+# Find 1% on the horizontal axis. Those rows serve most of the skewed stream's
+# lookups, and a sliver of the uniform stream's. A cache helps only if your ids
+# are skewed.
 #
 # A cache of eight lines
 # ----------------------
@@ -137,9 +138,9 @@ style.stamp(fig, replayed)
 # 4. Rows 5, 7 and 9 all belong in set 1, and it has two ways. Row 9 stays out,
 #    although set 2 is empty.
 #
-# FBGEMM calls that last case a **conflict miss**. An ordinary miss is on the
-# GPU by the time the forward pass starts. A conflict miss is not: forward and
-# backward both reach into host memory for it.
+# FBGEMM calls that last case a **conflict miss**. After an ordinary miss, the
+# row is on the GPU before the forward pass starts. After a conflict miss it
+# stays in host memory, where forward and backward must both access it.
 #
 # Predict the hit rate
 # --------------------
@@ -160,9 +161,9 @@ rows = [[name, f"{rate:.0%}"] for name, rate in hit_rate.items()]
 Table(["stream", "distinct ids that hit"], rows, label=replayed)
 
 # %%
-# The same cache does much better under skew, if less well than the first plot
-# suggests. These counters take each id once a batch, as the prefetch does, so
-# the hottest row counts no more than the rarest.
+# The same cache does much better under skew, but not as well as the first plot
+# suggests. This table counts each id once in a batch, as the prefetch does, so
+# repeated lookups of a popular row add no hits.
 #
 # The trap: just enough room
 # --------------------------

@@ -7,8 +7,8 @@ that ran, with its start and its length. This page records one with
 ``torch.profiler``, reads it, and uses it to find a line that makes hundreds
 of calls where one would do.
 
-It runs on any CPU, and traces a GPU too if it finds one. It leaves two traces
-in a new folder, whose name starts with ``first_trace_``.
+It runs on any CPU, and traces a GPU too if it finds one. It writes two traces
+into a new folder, ``first_trace_*``.
 """
 
 # sphinx_gallery_order = 4
@@ -26,7 +26,7 @@ import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.profiler import ProfilerActivity, profile, record_function, schedule
+from torch.profiler import profile, record_function, schedule
 
 from perfrecipes import Label, Table, hardware, style, trace
 
@@ -35,10 +35,8 @@ LAYERS, BATCH, WIDTH, STEPS = 3, 128, 256, 3
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
 style.use()
 torch.manual_seed(0)
-torch.set_num_threads(1)  # on a busy CPU, threads wait on each other
 device = hardware.pick_device()
 measured = Label.measured(hardware.describe(device))
-counted = Label("measured", "by the profiler")
 
 # %%
 # A step to look at
@@ -78,26 +76,18 @@ def step(prepare):
 # *schedule* leaves them out: this one waits for a step, warms up for two, and
 # records the next ``STEPS``. ``profiler.step()`` tells it where a step ends.
 #
-# A GPU runs behind the host, so ``wait`` lets it catch up at the end of each
-# step. Otherwise one step's kernels would be drawn under the next.
+# A GPU lags behind the *host*, the CPU that queues its work, so each step ends
+# by waiting for it.
 
-activities = [ProfilerActivity.CPU]
-if device.type == "cuda":
-    activities.append(ProfilerActivity.CUDA)
-wait = torch.get_device_module(device).synchronize
-folder = Path(tempfile.mkdtemp(prefix="first_trace_", dir="."))  # a new one
+folder = Path(tempfile.mkdtemp(prefix="first_trace_", dir="."))
 
 
 def record(prepare, path):
     plan = schedule(wait=1, warmup=2, active=STEPS, repeat=1)
-    with profile(
-        activities=activities,
-        schedule=plan,
-        acc_events=True,  # keep the events once the schedule ends
-    ) as profiler:
+    with profile(schedule=plan, acc_events=True) as profiler:  # CPU and GPU
         for _ in range(1 + 2 + STEPS):
             step(prepare)
-            wait()
+            torch.get_device_module(device).synchronize()
             profiler.step()
     profiler.export_chrome_trace(str(path))
     return profiler
@@ -113,14 +103,10 @@ profiler = record(normalize, folder / "before.json")
 # backward it makes two, each an ``mm``: one for its weight's gradient and one
 # for its input's. The first layer's input needs none.
 
-calls = {event.key: event.count for event in profiler.key_averages()}
-predicted = {"aten::addmm": LAYERS, "aten::mm": 2 * LAYERS - 1}
-assert all(calls[name] == STEPS * n for name, n in predicted.items())
-Table(
-    ["operator", "predicted a step", "counted a step"],
-    [[name, n, calls[name] // STEPS] for name, n in predicted.items()],
-    label=counted,
-)
+averages = {event.key: event for event in profiler.key_averages()}
+for name, n in {"aten::addmm": LAYERS, "aten::mm": 2 * LAYERS - 1}.items():
+    assert averages[name].count == STEPS * n
+    print(f"{name}: {n} calls a step, as predicted")
 
 # %%
 # What is in the file
@@ -141,12 +127,8 @@ def contains(outer, inner):
     return 0 <= inner["ts"] - outer["ts"] <= outer["dur"] - inner["dur"]
 
 
-def first(name, events):
-    return next(e for e in events if e["name"].startswith(name))
-
-
 events = host_events(folder / "before.json")
-product = first("aten::addmm", events)
+product = next(event for event in events if event["name"] == "aten::addmm")
 stack = [event["name"] for event in events if contains(event, product)]
 for depth, name in enumerate(stack):
     print("  " * depth + name)
@@ -160,17 +142,10 @@ for depth, name in enumerate(stack):
 # leaves out its children. That is the one to sort by, and to add.
 
 # sphinx_gallery_output_varies = True
-averages = {event.key: event for event in profiler.key_averages()}
-linear, addmm = averages["aten::linear"], averages["aten::addmm"]
-assert linear.count == addmm.count
-Table(
-    ["operator", "total a step (µs)", "self a step (µs)"],
-    [
-        [e.key, e.cpu_time_total / STEPS, e.self_cpu_time_total / STEPS]
-        for e in (linear, addmm)
-    ],
-    label=measured,
-)
+pair = averages["aten::linear"], averages["aten::addmm"]
+assert pair[0].count == pair[1].count
+rows = [[e.key, e.cpu_time_total, e.self_cpu_time_total] for e in pair]
+Table(["operator", "total (µs)", "self (µs)"], rows, label=measured)
 
 # %%
 # ``aten::linear`` has the larger total, yet does little itself: its time is
@@ -184,30 +159,26 @@ Table(
 
 before = trace.load(folder / "before.json", label=measured)
 assert len(before.steps) == STEPS
+operators = before.summary().operators
+assert operators["aten::mm"]["count"] == averages["aten::mm"].count
 fig, ax = plt.subplots(figsize=(7.2, 3.7))
 ax = before.plot(ax, step=STEPS // 2)
 
 # %%
 # This is the middle step, with time running to the right. The top row holds
-# our four names, and each row below holds what the one above it called. Under
-# ``forward`` and ``backward`` are a few wide bars, the matrix products. Under
-# ``prepare`` the bars are too thin to tell apart, and where they run together
-# the plot counts them. That is the look of *overhead*: many calls, each doing
-# almost nothing. (On a GPU, the lower rows show launches and kernels instead.)
-# See which calls they are.
-
-phase = first("prepare", events)
-inside = Counter(e["name"] for e in events if contains(phase, e))
-names = "aten::linalg_vector_norm", "aten::div", "aten::stack"
-assert [inside[name] for name in names] == [BATCH, BATCH, 1]
-rows = [[name, inside[name]] for name in names]
-Table(["operator in prepare", "calls"], rows, label=counted)
-
-# %%
+# our four phases, of which the last is too short for its name, and each row
+# below holds what the one above it called. Under ``forward`` and ``backward``
+# are a few wide bars, the matrix products. Under ``prepare`` the bars are too
+# thin to tell apart, so the plot counts them, and its height there shows how
+# much of the time they fill. That is the look of *overhead*: many calls, each
+# doing almost nothing. (On a GPU, the lower rows show launches and kernels
+# instead.)
+#
 # Fix it, and look again
 # ----------------------
 # ``normalize`` takes a norm and a quotient for each row of the batch. One call
-# of each can do all the rows. Check that the answer is the same, and record.
+# of each can do all the rows. Check that the answer is the same, record, and
+# compare the phases.
 
 
 def normalize_at_once(rows):
@@ -215,46 +186,29 @@ def normalize_at_once(rows):
 
 
 torch.testing.assert_close(normalize_at_once(batch), normalize(batch))
-calls = record(normalize_at_once, folder / "after.json").key_averages()
-(norms,) = (e.count for e in calls if e.key == "aten::linalg_vector_norm")
-assert norms == STEPS
-print(f"norms a step: {BATCH} before, {norms // STEPS} after")
-
-# %%
-# Now compare the four phases in the two files.
-
-# sphinx_gallery_output_varies = True
-from statistics import median
-
+record(normalize_at_once, folder / "after.json")
 phases = ["prepare", "forward", "backward", "update"]
 fig, ax = plt.subplots(figsize=(7.2, 3))
-for name, shift in [("before", -0.2), ("after", 0.2)]:
+for name, shift, norms in [("before", -0.2, BATCH), ("after", 0.2, 1)]:
     found = host_events(folder / f"{name}.json")
-    spans = [[e["dur"] for e in found if e["name"] == p] for p in phases]
-    assert all(len(lengths) == STEPS for lengths in spans)
-    micros = [median(lengths) for lengths in spans]
-    bars = ax.barh(torch.arange(4) + shift, micros, 0.4, label=name)
-    ax.bar_label(bars, fmt="{:,.0f}", padding=3)
-ax.set_yticks(range(4), phases)
-ax.set(xlabel="host time a step, under the profiler (µs)", xmargin=0.12)
-ax.set_title("The fix touches one phase")
-ax.invert_yaxis()
+    calls = Counter(event["name"] for event in found)
+    assert calls["aten::linalg_vector_norm"] == STEPS * norms
+    spent = [sum(e["dur"] for e in found if e["name"] == p) for p in phases]
+    ax.barh(torch.arange(4) + shift, spent, 0.4, label=name)
+ax.set(yticks=range(4), yticklabels=phases, title="The fix touches one phase")
+ax.set(xlabel=f"host time in {STEPS} steps (µs)", ylim=(3.5, -0.5))
 ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 style.stamp(fig, measured)
 
 # %%
-# Compare the two bars of ``prepare``. The other three phases did the same work
-# both times, so a change there is only noise, or warmer caches. Do not quote
-# this gain, though. The profiler adds a cost to every call, and so flatters
-# any fix that removes calls. Find with the profiler, and :doc:`measure with a
-# timer <timing>`.
+# Only ``prepare`` does less work, so any other change is noise. Its gain is
+# overstated, since the profiler adds a cost to every call. Use the profiler to
+# find a problem, and :doc:`a timer <timing>` to measure the fix.
 #
 # On your own model
 # -----------------
 # Wrap your step in a function of no arguments. ``trace.capture`` warms it up,
-# records it and loads the result; give it ``path=`` to keep the file. This
-# page set torch to one thread, so on a CPU give it back its usual number
-# first.
+# records it and loads the result; give it ``path=`` to keep the file.
 
 # sphinx_gallery_output_varies = True
 import torch

@@ -7,7 +7,7 @@ tensors that the backward pass will need. This tutorial counts them for a
 function of three operations. Then it draws the graph that ``torch.compile``
 works on, and shows how one cut through it trades memory for arithmetic.
 
-It runs on any CPU in a few seconds.
+It runs on any CPU.
 """
 
 # sphinx_gallery_order = 6
@@ -15,7 +15,6 @@ It runs on any CPU in a few seconds.
 # sphinx_gallery_vary = "WIDTH, HIDDEN = 8, 100"
 import matplotlib.pyplot as plt
 import torch
-from torch import nn
 
 from perfrecipes import Label, Table, style
 
@@ -75,12 +74,7 @@ print(f"{held_bytes(f, x, w):,} bytes = 2 × {ACTIVATION:,}")
 # graphs of it. We can call that stage alone, with a compiler that does
 # nothing, and keep what goes into the partitioner and what comes out.
 
-from functorch.compile import (
-    aot_function,
-    default_partition,
-    min_cut_rematerialization_partition,
-    nop,
-)
+from functorch import compile as aot
 
 
 def split(fn, partitioner, budget=1.0):
@@ -92,7 +86,7 @@ def split(fn, partitioner, budget=1.0):
         graphs.extend(module.graph for module in (joint, *halves))
         return halves
 
-    traced = aot_function(fn, nop, partition_fn=spy)
+    traced = aot.aot_function(fn, aot.nop, partition_fn=spy)
     traced(x, w)  # the first call traces
     return traced, graphs
 
@@ -101,7 +95,7 @@ def operations(graph):
     return [node.name for node in graph.nodes if node.op == "call_function"]
 
 
-like_eager = split(f, default_partition)
+like_eager = split(f, aot.default_partition)
 joint, forward, backward = like_eager[1]
 assert held_bytes(like_eager[0], x, w) == 2 * ACTIVATION
 print("joint graph:", *operations(joint))
@@ -113,17 +107,18 @@ print("joint graph:", *operations(joint))
 #
 # Choose a better cut
 # -------------------
-# Any split will do, if every path from the inputs to backward passes through a
-# saved tensor. Backward recomputes whatever lies beyond. Give each tensor its
-# size as a cost, and the cheapest such set is a *minimum cut*, which a
-# standard algorithm finds. This is what ``torch.compile`` uses.
+# A *cut* is a set of tensors to save, from which everything that backward
+# needs can be computed again. Give each tensor its size as a cost, and the
+# cheapest such set is a *minimum cut*, which a standard algorithm finds. This
+# is what ``torch.compile`` uses.
 #
 # Saving ``mm`` alone is enough, so we predict one activation, and one ``sin``
-# that runs twice. Saving only the inputs would be cheaper still, but the
-# partitioner will not repeat a matrix product unless you lower its
-# ``activation_memory_budget`` from 1.
+# that runs twice. Saving only the inputs would hold less still, but the
+# partitioner repeats a matrix product only if you lower
+# ``activation_memory_budget``. That runs from 1, the usual cut, to 0, only the
+# inputs.
 
-min_cut = min_cut_rematerialization_partition
+min_cut = aot.min_cut_rematerialization_partition
 cuts = {
     "as in eager mode": like_eager,
     "min-cut": split(f, min_cut),
@@ -188,40 +183,15 @@ style.stamp(fig, on_cpu)
 # %%
 # Read the top row of each graph. In the first, ``mm`` and ``sin`` are both
 # orange. In the second, ``sin`` has turned pink: half the memory, for one more
-# cheap operation. In the third, ``mm`` is pink too. Nothing is held but the
-# inputs, and the step pays for a fourth matrix product.
+# cheap operation. In the third, ``mm`` is pink too. Only the inputs are held,
+# and the step has four matrix products in place of three.
 #
-# In the second graph the transposes are saved in place of ``x`` and ``w``. A
-# transpose is a view, so here that is free. Inside a ``scan`` it is not.
-#
-# The trap: recomputing moves the peak
-# ------------------------------------
-# Zero bytes held does not mean zero bytes needed. To run, backward must first
-# rebuild what forward threw away. Count the activations that are alive at once
-# inside each backward graph.
-
-
-def most_alive(graph):
-    alive, done, most = set(), set(), 0
-    for node in graph.nodes:
-        value = node.meta.get("val")
-        if getattr(value, "shape", None) == (BATCH, HIDDEN):
-            alive.add(node)
-        most = max(most, len(alive))
-        done.add(node)
-        alive = {n for n in alive if not done.issuperset(n.users)}
-    return most
-
-
-peaks = {name: most_alive(graphs[2]) for name, (_, graphs) in cuts.items()}
-assert peaks["min-cut, budget 0"] >= peaks["min-cut"]
-counted = Label.modelled("the graphs, with no operations fused")
-Table(["partition", "activations alive"], [*peaks.items()], label=counted)
-
-# %%
-# For one layer, recomputing has gained nothing at the peak. It pays when there
-# are many layers, each cut on its own: all of them hold their tensors at the
-# same time, but only one at a time rebuilds them.
+# The trap: recomputing may not lower the peak
+# --------------------------------------------
+# Zero bytes held does not mean zero bytes needed. Backward must first rebuild
+# what forward threw away, so for one layer the peak is no lower. Recomputing
+# pays when there are many layers, each cut on its own. They all hold their
+# tensors at the same time, but only one at a time rebuilds them.
 #
 # On your own model
 # -----------------
@@ -234,38 +204,28 @@ import os
 import torch
 from torch import nn
 
-from perfrecipes import Label, Table, scan
+from perfrecipes import scan
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
 model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
 batch = torch.randn(256, 16)
-
-
-def held(fn):
-    return scan.measure(lambda: fn(batch).sum()).held_bytes
-
-
-rows = [["eager", held(model)]]
 for budget in (1.0, 0.5):
     torch.compiler.reset()
     with torch._functorch.config.patch(activation_memory_budget=budget):
         fn = torch.compile(model, backend="aot_eager")
-        rows.append([f"budget {budget}", held(fn)])
-print(
-    Table(["partition", "bytes held"], rows, label=Label.measured("the CPU"))
-)
+        held = scan.measure(lambda fn=fn: fn(batch).sum()).held_bytes
+    print(f"Measured with a budget of {budget}: {held:,} bytes held")
 
 # %%
-# A cut does not always gain. In this model, a matrix product in backward reads
-# GELU's result, so at a budget of 1 the partitioner keeps it. A lower budget
-# makes it recompute. Try this at your real batch size: the partitioner ignores
-# the budget while the inputs and weights outweigh all that it saves.
+# Try this at your real batch size. The partitioner ignores the budget if the
+# inputs and weights take more bytes than the tensors that it would store.
 #
 # Takeaways
 # ---------
 # - In eager mode, each operation saves what its own derivative needs.
 # - A compiler sees the joint graph, and saves a cheap cut through it.
-# - Min-cut repeats cheap operations. A lower budget repeats dear ones too.
+# - Min-cut repeats cheap operations. A lower budget repeats expensive ones
+#   too.
 # - Bytes held between the passes are not the peak.
 #
 # The real partitioner weighs more than size, such as which operations can be

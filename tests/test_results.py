@@ -72,6 +72,7 @@ def test_empty_results_are_shown():
 
 def test_finding_gives_cost_and_place():
     finding = Finding("extra", "Remove it.", 8192, "bytes", "model.py:7")
+    assert repr(finding) == "extra: 8,192 bytes, at model.py:7\n  Remove it."
     assert str(finding) == "extra: 8,192 bytes, at model.py:7\n  Remove it."
 
 

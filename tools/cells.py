@@ -10,7 +10,7 @@ from nbformat import NotebookNode, v4
 from sphinx_gallery.notebook import rst2md
 from sphinx_gallery.py_source_parser import remove_config_comments, split_code_and_text_blocks
 
-from _ext.pages import Page, page_after
+from _ext.pages import Page, closing_line
 
 VARIES_TAG = "nbval-ignore-output"
 RECORDED_TAG = "reads-a-recording"
@@ -35,9 +35,7 @@ def notebook_from(page: Page) -> NotebookNode:
         elif code := remove_config_comments(content).strip():
             tags = [_TAGS[line] for line in content.splitlines() if line in _TAGS]
             cells.append(v4.new_code_cell(code, metadata={"tags": tags} if tags else {}))
-    following = page_after(page)
-    onward = _link(page, following.title, f"/{following.docname}")
-    cells.append(v4.new_markdown_cell(f"**Read next:** {onward}"))
+    cells.append(v4.new_markdown_cell(markdown_from(closing_line(page), page, heading_levels)))
     for index, cell in enumerate(cells):
         cell.id = f"cell-{index}"  # random ids would change the file on every run
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}

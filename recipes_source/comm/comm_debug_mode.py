@@ -2,13 +2,13 @@
 See collectives with CommDebugMode
 ==================================
 
-A tensor-parallel model holds no line that communicates, yet its ranks talk in
-every step: DTensor inserts the collectives for you. ``CommDebugMode`` shows
-them. Here you predict the collectives of a small MLP, find them on four real
-ranks, and catch a plan that is correct but talks twice as often.
+A tensor-parallel model's code has no call that communicates, yet its ranks
+exchange tensors in every step: DTensor inserts the collectives for you.
+``CommDebugMode`` shows them. Here you predict the collectives of a small MLP,
+find them on four real ranks, and catch a plan that is correct but needs twice
+as many.
 
-It needs Linux or macOS and no GPU. It leaves a log and a dump in a new folder,
-whose name starts with ``comm_``.
+It needs Linux or macOS and no GPU. It writes into a new folder, ``comm_*``.
 """
 
 # sphinx_gallery_order = 1
@@ -16,24 +16,18 @@ whose name starts with ``comm_``.
 # sphinx_gallery_vary = "TOKENS, WIDTH = 5, 24"
 import re
 import tempfile
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import parallel as tp
 from torch.distributed.tensor.debug import CommDebugMode
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    RowwiseParallel,
-    parallelize_module,
-)
 
-from perfrecipes import Label, Table, comm, style
+from perfrecipes import Label, comm, style
 
-RANKS = 4
-TOKENS, WIDTH = 32, 64
+RANKS, TOKENS, WIDTH = 4, 32, 64
 HIDDEN = 64 * RANKS
 
 
@@ -77,97 +71,60 @@ fig.suptitle("Each rank holds one term of every output value")
 style.stamp(fig, Label.measured("the CPU: one corner of each tensor"))
 
 # %%
-# No rank's panel matches the output on the right, and their sum does. Summing
-# a tensor across ranks is an **all-reduce**, so the forward pass needs one.
-# The backward pass is its mirror image: every rank used all of ``x``, so each
-# holds one term of its gradient. The prediction is **one all-reduce forward,
-# and one backward**.
+# Blue is positive and red negative. No rank's panel matches the output, and
+# their sum does. Summing a tensor across ranks is an **all-reduce**, so the
+# forward pass needs one. The backward pass is its mirror image: every rank
+# used all of ``x``, so each holds one term of its gradient. The prediction is
+# **one all-reduce forward, and one backward**.
 #
 # Find it on real ranks
 # ---------------------
-# ``comm.run_ranks`` starts the processes, joins them in a gloo process group,
-# and calls your function in each. The rest is plain PyTorch: a plan, and a
-# step inside ``with CommDebugMode()``.
+# A *plan* says how to split each layer: ``ColwiseParallel`` by its outputs,
+# and ``RowwiseParallel`` by its inputs. The step runs inside
+# ``CommDebugMode``. ``comm.run_ranks`` starts the processes, and calls our
+# function in each. A count means little if the model is wrong, so each also
+# checks its gradient.
 
-PLAN = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-folder = tempfile.mkdtemp(prefix="comm_", dir=".")  # always a new one
+PLAN = {"up": tp.ColwiseParallel(), "down": tp.RowwiseParallel()}
+folder = tempfile.mkdtemp(prefix="comm_", dir=".")
 
 
 def debug_step(plan):
     model, x = model_and_input()
-    parallelize_module(model, init_device_mesh("cpu", (RANKS,)), plan)
+    (expected,) = torch.autograd.grad(model(x).square().sum(), x)
+    tp.parallelize_module(model, dist.init_device_mesh("cpu", (RANKS,)), plan)
     x.grad = torch.zeros_like(x)  # or timing decides if autograd copies it
     with CommDebugMode() as mode:
-        y = model(x)
-        y.square().sum().backward()
-    return mode, y, x.grad
-
-
-def counts(mode):
-    return {str(op): n for op, n in mode.get_comm_counts().items()}
+        model(x).square().sum().backward()
+    assert torch.allclose(x.grad, expected, atol=1e-5)
+    return mode, {str(op): n for op, n in mode.get_comm_counts().items()}
 
 
 def on_rank(rank):
-    mode, y, grad = debug_step(PLAN)
-    if rank == 0:  # all ranks would write the same files
-        mode.log_comm_debug_tracing_table_to_file(f"{folder}/log.txt", 1)
+    mode, counts = debug_step(PLAN)
+    if rank == 0:  # all ranks would write the same file
         mode.generate_json_dump(f"{folder}/dump.json", noise_level=1)
-    tables = [mode.generate_comm_debug_tracing_table(n) for n in range(4)]
-    return {"y": y.tolist(), "grad": grad, "counts": counts(mode)}, tables
+    return counts, [mode.generate_comm_debug_tracing_table(n) for n in (0, 1)]
 
 
-results = comm.run_ranks(on_rank, world_size=RANKS)
-
-# %%
-# A count means little if the model is wrong, so first compare each rank's
-# output and gradient with those of the unsharded model.
-
-y = model(x)
-(grad,) = torch.autograd.grad(y.square().sum(), x)
-for rank, (result, _) in enumerate(results):
-    assert torch.allclose(torch.tensor(result["y"]), y, atol=1e-5)
-    assert torch.allclose(result["grad"], grad, atol=1e-5)
-    assert result["counts"] == {"c10d_functional.all_reduce": 2}
-    print(f"rank {rank} matches the unsharded model:", result["counts"])
-
-# %%
-# Two all-reduces, as predicted. To see *where* they are, ask for the table.
-#
-# Turn up the noise
-# -----------------
-# ``noise_level`` sets how much the table says. Level 0 counts collectives by
-# module. The table is coloured for a terminal, so we strip that first.
-
-_, tables = results[0]
-tables = [re.sub(r"\x1b\[[\d;]*m", "", table) for table in tables]
+counts, tables = comm.run_ranks(on_rank, world_size=RANKS)[0]
+assert counts == {"c10d_functional.all_reduce": 2}
+tables = [re.sub(r"\x1b\[[\d;]*m", "", each) for each in tables]  # no colours
 print(tables[0])
 
 # %%
-# Read it from the leaves up. ``MLP.down`` has the forward all-reduce and
-# ``MLP.up`` the backward one. A parent's count includes its children's, so the
-# six lines are still only two collectives. Higher levels grow fast:
+# ``MLP.down`` has the forward all-reduce and ``MLP.up`` the backward one, as
+# predicted. A parent's count includes its children's, so the six lines are
+# only two collectives.
+#
+# Turn up the noise
+# -----------------
+# That table has a ``noise_level`` of 0. Level 1 adds placements and DTensor's
+# operations, 2 adds plain tensors' operations, and 3 trivial ones such as
+# ``detach``. Level 1 explains a collective. Here is the forward pass of
+# ``MLP.down``. ``mode.log_comm_debug_tracing_table_to_file`` saves a table.
 
-adds = [
-    "collectives by module",
-    "parameter placements, DTensor operations",
-    "plain tensor operations",
-    "trivial operations, such as detach",
-]
-lines = [len(table.splitlines()) for table in tables]
-assert lines == sorted(set(lines))
-Table(
-    ["noise_level", "adds", "lines"],
-    list(zip(range(4), adds, lines, strict=True)),
-    label=Label.measured(f"{RANKS} gloo ranks"),
-)
-
-# %%
-# Level 1 is the one that explains a collective. Rank 0 wrote it to the log
-# file, which has no colour codes. This is the forward pass of ``MLP.down``.
-
-log = Path(f"{folder}/log.txt").read_text()
-assert log == tables[1]
-section = log[log.index("MLP.down") :].partition("BACKWARD PASS")[0]
+section = tables[1][tables[1].index("MLP.down") :].partition("BACKWARD")[0]
 print(re.sub(r"(?m)^ {8}", "", section).rstrip())
 
 # %%
@@ -178,11 +135,10 @@ print(re.sub(r"(?m)^ {8}", "", section).rstrip())
 #
 # Browse the JSON dump
 # --------------------
-# For a real model the table runs to thousands of lines, and the JSON dump is
-# easier to explore. Below is the dump that rank 0 just wrote. Open a module to
-# see its placements and operations. On the website you can also filter the
-# tree, or drop your own dump on it: the file stays in your browser. In a
-# notebook, use :doc:`the stand-alone viewer </docs/viewer>` for that.
+# For a real model, the JSON dump is easier to explore than the table. Open a
+# module below to see its placements and operations. On the website you can
+# also filter the tree, or drop your own dump on it, as in :doc:`the
+# stand-alone viewer </docs/viewer>`. The file stays in your browser.
 
 comm.read_dump(f"{folder}/dump.json")
 
@@ -194,21 +150,12 @@ comm.read_dump(f"{folder}/dump.json")
 # accept one. The numbers stay right, so no test will object.
 
 GATHERED = {
-    "up": ColwiseParallel(output_layouts=Replicate()),
-    "down": RowwiseParallel(input_layouts=Replicate()),
+    "up": tp.ColwiseParallel(output_layouts=Replicate()),
+    "down": tp.RowwiseParallel(input_layouts=Replicate()),
 }
-
-
-def on_rank_gathered(rank):
-    mode, _, grad = debug_step(GATHERED)
-    return grad, counts(mode)
-
-
-gathered_grad, gathered = comm.run_ranks(on_rank_gathered, RANKS)[0]
-assert torch.allclose(gathered_grad, grad, atol=1e-5)
+gathered = comm.run_ranks(lambda rank: debug_step(GATHERED)[1], RANKS)[0]
 assert sum(gathered.values()) == 4
-for op, n in sorted(gathered.items()):
-    print(n, op)
+print(*(f"{n} {op}" for op, n in sorted(gathered.items())), sep="\n")
 
 # %%
 # Twice the collectives, for the same gradient. The new ones gather the hidden
@@ -218,38 +165,17 @@ for op, n in sorted(gathered.items()):
 #
 # What CommDebugMode does not show
 # --------------------------------
-# It counts, and no more: you get no bytes, no process group and no line of
-# source. It also has blind spots. Here two ranks exchange a tensor and then
-# meet at a barrier.
-
-import torch.distributed as dist
-
-
-def send_and_wait(rank):
-    message = torch.full((1000,), float(rank))
-    with CommDebugMode() as mode:
-        (dist.send if rank else dist.recv)(message, 1 - rank)
-        dist.barrier()
-    print(f"rank {rank} holds {message[0]}; counted {mode.get_total_counts()}")
-    return message[0].item()
-
-
-exchange = comm.run_ranks(send_and_wait, world_size=2)
-assert exchange == [1.0, 1.0]
-print(*exchange.output, sep="", end="")
-
-# %%
-# Rank 1's value reached rank 0, and neither counted anything, so a
-# pipeline-parallel model can look silent. The other limits, on torch 2.13:
+# It gives no bytes, no process group and no line of source. :doc:`The next
+# recipe <find_extra_collectives>` records those, and is free of these limits,
+# which we found on torch 2.13:
 #
+# - It does not count ``send``, ``recv`` or ``barrier``, so a pipeline-parallel
+#   model can look silent.
 # - A compiled model runs eagerly under it, and ``fullgraph=True`` raises.
 # - Calling one module twice in a step raises ``IndexError``, and the hooks
 #   left behind break the model afterwards. ``ReLU(inplace=True)`` raises too.
-# - Collectives that activation checkpointing repeats count as backward, and
-#   those of the optimizer count as some module's forward.
-#
-# :doc:`The next recipe <find_extra_collectives>` records all of these, with
-# their bytes and lines.
+# - A collective that checkpointing runs again is listed under the backward
+#   pass. The optimizer's are listed under some module's forward pass.
 #
 # On your own model
 # -----------------
@@ -275,8 +201,7 @@ def my_step(rank):
     return mode.get_total_counts()
 
 
-totals = comm.run_ranks(my_step, world_size=2)
-print("collectives on each rank:", totals)
+print("collectives on each rank:", comm.run_ranks(my_step, world_size=2))
 
 # %%
 # Takeaways
@@ -297,7 +222,8 @@ print("collectives on each rank:", totals)
 #
 #       def as_first_layer(rank):
 #           model, x = model_and_input()
-#           parallelize_module(model, init_device_mesh("cpu", (RANKS,)), PLAN)
+#           mesh = dist.init_device_mesh("cpu", (RANKS,))
+#           tp.parallelize_module(model, mesh, PLAN)
 #           with CommDebugMode() as mode:
 #               model(x.detach()).sum().backward()
 #           return mode.get_total_counts()

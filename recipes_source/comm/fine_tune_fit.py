@@ -2,10 +2,10 @@
 Will my fine-tune fit?
 ======================
 
-You have a script that fine-tunes a 7B model, and you can rent one card with
-24 GB. This recipe forecasts that script as it is, on a laptop. Full
-fine-tuning needs several such cards. You will see which bytes LoRA,
-checkpointing and QLoRA each remove, and how far down you have to go.
+You have a script that fine-tunes a 7B model, and you can rent one card with 24
+GB. This recipe forecasts that script as it is, on a laptop. Full fine-tuning
+needs several such cards. You will see which bytes LoRA, checkpointing and
+QLoRA each remove, and how many of the three you need.
 
 It needs ``transformers``, ``peft`` and ``bitsandbytes``, and no GPU or
 download. **Every forecast is modelled**, and the last plot sets them beside
@@ -105,10 +105,11 @@ config.save_pretrained(folder)  # a forecast needs no weights beside it
 
 # %%
 # ``plan.forecast_script`` runs it on fake tensors, in a process that seems to
-# have the GPU, and stops it once its steps repeat. Each rung of our ladder
-# adds one flag. We forecast two at a time.
+# have the GPU, and stops it once its steps repeat. We forecast four set-ups,
+# each with one more flag than the last. Two forecasts run at once, to save
+# time.
 
-LADDER = {
+SETUPS = {
     "full": [],
     "LoRA": ["--lora"],
     "+ checkpointing": ["--lora", "--checkpoint"],
@@ -122,7 +123,7 @@ def forecast(flags):
 
 
 with ThreadPoolExecutor(2) as pool:
-    forecasts = list(pool.map(forecast, LADDER.values()))
+    forecasts = list(pool.map(forecast, SETUPS.values()))
 full, lora, checkpointed, qlora = forecasts
 assert abs(full.memory["parameters"] / weights - 1) < 0.001
 assert abs(full.memory["optimizer state"] / averages - 1) < 0.001
@@ -149,38 +150,39 @@ ax = lora.plot()
 lora.findings()
 
 # %%
-# Down the ladder
-# ---------------
+# Checkpointing and QLoRA
+# -----------------------
 # *Checkpointing* keeps only each layer's input, and runs the layer again when
 # the backward pass reaches it. After that the weights are most of what is
-# left. *QLoRA* stores the frozen ones in 4 bits, and widens one layer's at a
-# time when it is needed.
+# left. *QLoRA* stores the frozen weights in 4 bits, and converts each back to
+# bfloat16 only while it uses it.
 
 assert checkpointed.memory["activations"] < lora.memory["activations"] / 5
 assert qlora.memory["parameters"] < 0.3 * weights
-plan.compare(dict(zip(LADDER, forecasts, strict=True)))
+plan.compare(dict(zip(SETUPS, forecasts, strict=True)))
 
 # %%
-# The two rungs that fit both pay for it. Checkpointing runs the forward pass
-# twice, and QLoRA also widens each weight every time that it is used. Take the
-# highest rung that fits.
+# The two that fit are slower than LoRA alone: checkpointing runs the forward
+# pass twice, and QLoRA also converts each weight at every use. So use the
+# fewest flags that fit. (*MFU* is the share of the GPU's peak that does the
+# model's arithmetic, and *exposed* the time spent waiting for other GPUs.)
 #
 # Beside real runs
 # ----------------
-# torchtune's authors climbed down a like ladder on real cards. Their model is
+# torchtune's authors measured similar set-ups on real cards. Their model is
 # Llama 3.1 8B, also on 2 sequences of 2,048 tokens.
 
 ours = {
-    n: f.peak_allocated / GIB for n, f in zip(LADDER, forecasts, strict=True)
+    n: f.peak_allocated / GIB for n, f in zip(SETUPS, forecasts, strict=True)
 }
-same_card = {"LoRA": 16.2, "+ 4 bits (QLoRA)": 7.4}
+same_card = {"LoRA, checkpointed": 16.2, "+ 4 bits (QLoRA)": 7.4}
 longer = {"full": 60.0, "+ compile, chunked loss": 42.9}
 longer |= {"+ checkpointing": 24.9, "+ LoRA, and more": 8.5}
 longer |= {"+ 4 bits (QLoRA)": 4.6}
 panels = [
     ("Our 7B script", ours, full.label),
-    ("8B", same_card, Label.recorded("torchtune", "an RTX 4090")),
-    ("3B, twice the tokens", longer, Label.recorded("torchtune", "an A100")),
+    ("Their 8B", same_card, Label.recorded("torchtune", "an RTX 4090")),
+    ("Their 3B, 2× tokens", longer, Label.recorded("torchtune", "an A100")),
 ]
 
 style.use()
@@ -197,11 +199,10 @@ for ax, (title, peaks, label) in zip(axes, panels, strict=True):
 # %%
 # The dashed line is what our card can give. Our last two bars are close to
 # torchtune's on the same card. They need not be equal: its model has 1.5 GiB
-# more weights, and it compiles the step and takes the loss in chunks. Its
-# longer ladder, at the bottom, has the shape of ours: each technique removes a
-# different kind of byte, and their gains add up.
-# :doc:`The manual </docs/accuracy>` gives our error on runs that we could
-# rebuild exactly.
+# more weights, and it compiles the step and takes the loss in chunks. The
+# bottom panel shows the same pattern: each technique removes a different kind
+# of byte, and their gains add up. :doc:`The manual </docs/accuracy>` gives our
+# error on runs that we could rebuild exactly.
 #
 # On your own model
 # -----------------
@@ -238,8 +239,8 @@ print(mine, mine.memory.by("module"), mine.findings(), sep="\n\n")
 #
 # .. dropdown:: Try this: four times the tokens
 #
-#    Set ``BATCH, LENGTH = 4, 4096``. Only QLoRA is left, since even the
-#    layers' inputs and the loss now take more than the wide weights leave.
+#    Set ``BATCH, LENGTH = 4, 4096``. Only QLoRA fits. With bfloat16 weights
+#    there is no room even for the checkpointed inputs and the loss.
 #
 # Sources: `LoRA <https://arxiv.org/abs/2106.09685>`_ (Hu et al., 2021), `QLoRA
 # <https://arxiv.org/abs/2305.14314>`_ (Dettmers et al., 2023), and the tables

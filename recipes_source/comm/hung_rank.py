@@ -15,6 +15,7 @@ It needs no GPU. The real dumps are a download of 0.1 MB.
 # sphinx_gallery_vary = "RANKS = 2"
 # sphinx_gallery_vary = "BATCHES = 5"
 # sphinx_gallery_thumbnail_number = 2
+import itertools
 import os
 import pickle
 import tempfile
@@ -79,9 +80,10 @@ outcomes = comm.run_ranks(train, RANKS)
 # Predict
 # -------
 # A dump is a pickle of plain lists and dicts, with an entry for each call.
-# Ranks number a group's calls alike, so a healthy group ends on one number.
-# Here the short rank should be one behind in its pair. Its partner is stuck
-# there, so it should be one behind in the group of everyone.
+# Each rank counts its calls in each process group, so in a healthy group all
+# ranks have the same count. Here the short rank should be one behind in its
+# pair. Its partner is stuck there, so it should be one behind in the group of
+# everyone.
 
 
 def last_calls(rank):
@@ -103,17 +105,27 @@ Table(
 # %%
 # The trap: a rank that is behind may be innocent
 # -----------------------------------------------
-# The logs accuse every rank but the guilty one. The last column is better, and
-# still accuses two. One of them is missing from that call only because it is
-# waiting in another. In a large job, nearly every rank is behind in some group
-# for that reason.
+# Every rank logs a timeout except the short one, which caused it. The last
+# column shows two ranks behind. But one of them missed that call only because
+# it is waiting in its pair. In a large job, nearly every rank is behind in
+# some group for that reason.
 #
-# So follow the waits. From each waiting rank, go to the ranks that its oldest
-# unfinished call lacks. A *culprit* is where such a chain ends: others wait
-# for it, and it waits for nobody.
+# So follow the waits. A rank waits if it has made a call that another in that
+# group has not. A *culprit* is a rank that others wait for, and that waits for
+# nobody.
+
+calls = [last_calls(rank) for rank in range(RANKS)]
+groups = [(0, [r, r + 1]) for r in range(0, RANKS, 2)] + [(1, range(RANKS))]
+waits = [
+    (rank, peer)
+    for column, members in groups
+    for rank, peer in itertools.permutations(members, 2)
+    if calls[rank][column] > calls[peer][column]
+]
+culprits = {peer for _, peer in waits} - {rank for rank, _ in waits}
 
 hang = comm.diagnose_hang(folder)
-assert hang.culprits == [SHORT]
+assert hang.culprits == sorted(culprits) == [SHORT]
 ax = hang.plot()
 
 # %%
@@ -138,7 +150,7 @@ ax = real.plot()
 # %%
 # Ranks 8 to 15 are the pipeline's second stage. Six of them are in an
 # all-to-all that ranks 9 and 14 never joined. The whole first stage is stuck
-# sending to the second. Fourteen ranks wait, for two.
+# sending to the second. So two ranks hold up the other fourteen.
 
 # sphinx_gallery_output_recorded = True
 real.findings()
@@ -154,13 +166,15 @@ assert broken.culprits == [12, 14]
 broken.findings()
 
 # %%
-# The code of a finding tells you where to look next:
+# A finding's name tells you what to do next:
 #
-# - ``never-arrived``: at that rank's host, which is busy or has left the loop.
-# - ``stalled``: at its GPU.
-# - ``no-dump``: at the end of its log, since the process has probably died.
-# - ``mismatched-call``: at the two lines, which differ in operation or size.
-# - ``wait-cycle``: at the order in which the ranks use their groups.
+# - ``never-arrived``: look at that rank's host, which is busy or has left the
+#   loop.
+# - ``stalled``: look at its GPU.
+# - ``no-dump``: read the end of its log, since the process has probably died.
+# - ``mismatched-call``: compare the lines that the ranks called, which differ
+#   in operation or size.
+# - ``wait-cycle``: check the order in which the ranks use their groups.
 #
 # On your own model
 # -----------------
@@ -170,7 +184,7 @@ broken.findings()
 # sphinx_gallery_output_recorded = True
 from perfrecipes import comm
 
-mine = comm.example_hang("gpu_error")  # or comm.diagnose_hang("dumps")
+mine = comm.example_hang("lock_gil")  # or comm.diagnose_hang("dumps")
 print(mine, mine.findings(), sep="\n\n")
 
 # %%
@@ -189,9 +203,9 @@ print(mine, mine.findings(), sep="\n\n")
 # A dump shows collectives, and not what a host did between them. Where that
 # leaves more than one explanation, nobody is a culprit: ``hang.suspects`` has
 # the ranks to look at, and the notes say what is missing. That can happen when
-# the buffer has wrapped or several dumps are lost. Gloo records no send or
-# receive, so there it happens in a pipeline too. Nor does gloo record the
-# job's size, so pass ``world_size``.
+# the buffer has wrapped or several dumps are lost. Gloo records no sends or
+# receives, so with gloo a hung pipeline may also give only suspects. Nor does
+# gloo record the job's size, so pass ``world_size``.
 #
 # .. dropdown:: Try this: what if the culprit leaves no dump?
 #

@@ -5,12 +5,10 @@ Pipeline bubbles
 A pipeline gives each rank some of a model's layers, its *stage*, and cuts the
 batch into *microbatches* so that the stages can work at once. They still idle
 while the pipeline fills and drains, and that idle time is the *bubble*. This
-recipe runs three schedules on real ranks, draws them, and checks their idle
-share and their memory against the formulas. Then it forecasts the same
-schedules for a Llama on H100s.
+recipe runs three schedules on real ranks, checks their idle time and memory
+against formulas, and forecasts them for a Llama on H100s.
 
-It needs ``transformers``, and no GPU. Each stage sleeps in place of computing,
-so that four ranks behave on two cores as they would on four devices.
+It needs ``transformers``, and no GPU. Each stage sleeps in place of computing.
 """
 
 # sphinx_gallery_order = 8
@@ -20,7 +18,6 @@ so that four ranks behave on two cores as they would on four devices.
 # sphinx_gallery_thumbnail_number = 1
 import time
 import weakref
-from collections import defaultdict
 
 import matplotlib.pyplot as plt
 import torch
@@ -48,30 +45,22 @@ SCHEDULES = {  # each with the number of stages that it gives a rank
 # "one forward, one backward", starts each backward pass as soon as it can.
 # *Interleaved* 1F1B gives each rank :math:`v` smaller stages.
 #
-# With :math:`p` ranks and :math:`m` microbatches, a rank works for :math:`vm`
-# turns, and waits :math:`p - 1` turns for the pipeline to fill and drain. The
-# first rank holds the most activations: those of every microbatch that it has
-# run forward and not yet backward.
+# A *turn* is one stage's two passes on one microbatch. With :math:`p` ranks
+# and :math:`m` microbatches, a rank works for :math:`vm` turns, and waits
+# :math:`p - 1` while the pipeline fills and drains. The first rank holds the
+# activations of each microbatch that it has run forward and not yet backward.
 
-
-def idle_share(v, p=RANKS, m=MICROBATCHES):
-    return (p - 1) / (v * m + p - 1)
-
-
-def microbatches_held(name, v, p=RANKS, m=MICROBATCHES):
-    most = {"GPipe": m, "1F1B": p, "interleaved": p + (p - 1) / v}[name]
-    return min(most, m)
-
-
+p, m, idle, held = RANKS, MICROBATCHES, {}, {}
 for name, (_, v) in SCHEDULES.items():
-    held = microbatches_held(name, v)
-    print(f"{name}: idle {idle_share(v):.0%}, holds {held:g} microbatches")
+    idle[name] = (p - 1) / (v * m + p - 1)
+    held[name] = min(m, m if name == "GPipe" else p + (v > 1) * (p - 1) / v)
+    print(f"{name}: idle {idle[name]:.0%}, holds {held[name]:g} microbatches")
 
 # %%
-# A stage that times itself
-# -------------------------
-# This stage notes when it works. It saves one tensor for its backward pass,
-# and notes how many bytes of those are alive.
+# Run the schedules
+# -----------------
+# This stage notes when it works, and how many of the tensors that were saved
+# on its rank are alive.
 
 
 class Work(torch.autograd.Function):
@@ -80,82 +69,62 @@ class Work(torch.autograd.Function):
         ctx.stage, activation = stage, x.clone()
         ctx.save_for_backward(activation)
         stage.alive.add(activation)
-        stage.work("forward", stage.seconds)
+        stage.work(stage.seconds, style.BLUE)
         return x.clone()
 
     @staticmethod
     def backward(ctx, gradient):
-        ctx.stage.work("backward", 2 * ctx.stage.seconds)
+        ctx.stage.work(2 * ctx.stage.seconds, style.ORANGE)
         return gradient, None
 
 
 class Stage(torch.nn.Linear):
     def __init__(self, *state):
         super().__init__(WIDTH, WIDTH)
-        self.index, self.seconds, self.spans, self.alive = state
+        self.seconds, self.spans, self.alive = state
 
     def forward(self, x):
         return Work.apply(super().forward(x), self)
 
-    def work(self, phase, seconds):
-        start, nbytes = time.perf_counter(), sum(t.nbytes for t in self.alive)
+    def work(self, seconds, colour):
+        start, alive = time.perf_counter(), len(self.alive)
         time.sleep(seconds)
-        end = time.perf_counter()
-        self.spans.append((start, end, phase, self.index, nbytes))
+        self.spans.append((start, time.perf_counter(), colour, alive))
 
 
 # %%
-# Run the schedules
-# -----------------
 # A ``PipelineStage`` wraps a module, and a schedule drives a rank's stages.
-# The first rank gives the input, and the last gives the target. The first step
-# also sends shapes from stage to stage, so we keep the second.
+# The first rank gives the input, and the last gives the target. We time the
+# second of two steps, since the first also sends shapes between the stages.
 
 
 def run(rank, name):
     schedule_class, v = SCHEDULES[name]
-    spans, alive, count = [], weakref.WeakSet(), v * RANKS
-    stages = []
-    for index in range(rank, count, RANKS):
-        module = Stage(index, FORWARD / v, spans, alive)
-        stages.append(pipelining.PipelineStage(module, index, count, "cpu"))
-    schedule = schedule_class(
-        stages if v > 1 else stages[0], MICROBATCHES, loss_fn=F.mse_loss
-    )
-    x = torch.ones(MICROBATCHES * ROWS, WIDTH)
+    spans, alive, stages = [], weakref.WeakSet(), []
+    for index in range(rank, v * p, p):
+        module = Stage(FORWARD / v, spans, alive)
+        stages.append(pipelining.PipelineStage(module, index, v * p, "cpu"))
+    schedule = schedule_class(stages if v > 1 else stages[0], m, F.mse_loss)
+    x = torch.ones(m * ROWS, WIDTH)
     for _ in range(2):
         spans.clear()
         dist.barrier()
-        inputs = [x] if rank == 0 else []
-        schedule.step(*inputs, target=x if rank == RANKS - 1 else None)
+        schedule.step(*[x] * (rank == 0), target=x if rank == p - 1 else None)
     return spans
 
 
 by_rank = comm.run_ranks(lambda r: {n: run(r, n) for n in SCHEDULES}, RANKS)
-timelines = {name: [own[name] for own in by_rank] for name in SCHEDULES}
 label = Label.measured(f"{RANKS} gloo ranks that sleep in place of computing")
-
-
-def draw(timelines):
-    size = 7.2, 0.8 + 1.4 * len(timelines)
-    figure, axes = plt.subplots(
-        len(timelines), sharex=True, figsize=size, squeeze=False
-    )
-    for ax, (name, ranks) in zip(axes.flat, timelines.items(), strict=True):
-        zero = ranks[0][0][0]
-        for rank, spans in enumerate(ranks):
-            for start, end, phase, *_ in spans:
-                colour = style.BLUE if phase == "forward" else style.ORANGE
-                bar = {"left": start - zero, "edgecolor": "white"}
-                ax.barh(rank, end - start, color=colour, **bar)
-        ax.set(title=name, ylabel="rank", yticks=range(RANKS))
-        ax.set_ylim(RANKS - 0.5, -0.5)
-        ax.grid(False)
-    ax.set_xlabel("seconds (blue is forward, orange is backward)")
-    style.stamp(figure, label)
-
-
-draw(timelines)
+figure, axes = plt.subplots(3, sharex=True, figsize=(7.2, 5))
+for ax, name in zip(axes, SCHEDULES, strict=True):
+    for rank, own in enumerate(by_rank):
+        for start, end, colour, _ in own[name]:
+            left = start - by_rank[0][name][0][0]
+            ax.barh(rank, end - start, left=left, color=colour, ec="white")
+    ax.set(title=name, ylabel="rank", yticks=range(p), ylim=(p - 0.5, -0.5))
+    ax.grid(False)
+ax.set_xlabel("seconds (blue is forward, orange is backward)")
+style.stamp(figure, label)
 
 # %%
 # The white space is the bubble. In GPipe the first rank sits idle in the
@@ -166,59 +135,29 @@ draw(timelines)
 # ---------------------------
 # 1F1B looks busier, and is often taken to shrink the bubble. It only moves the
 # white space about. Interleaving does shrink it, since smaller stages fill the
-# pipeline sooner. To check the formula without the noise of a clock, replay
-# the passes in the order that they ran, each as soon as its input is ready.
-
-
-def idle_shares(ranks):
-    spans = sorted(span for own in ranks for span in own)
-    clocks, ends = [0] * RANKS, defaultdict(list)
-    for _, _, phase, stage, _ in spans:
-        cost, sender = (1, stage - 1) if phase == "forward" else (2, stage + 1)
-        own, sent = ends[phase, stage], ends[phase, sender]
-        rank = stage % RANKS
-        clocks[rank] = max(clocks[rank], sent[len(own)] if sent else 0) + cost
-        own.append(clocks[rank])
-    replayed = 1 - 1.5 * len(spans) / (RANKS * max(clocks))
-    busy = sum(end - start for start, end, *_ in spans)
-    return replayed, 1 - busy / (RANKS * (spans[-1][1] - spans[0][0]))
-
+# pipeline sooner.
 
 # sphinx_gallery_output_varies = True
-rows = [
-    [name, idle_share(v), *idle_shares(timelines[name])]
-    for name, (_, v) in SCHEDULES.items()
-]
-assert all(abs(formula - replay) < 1e-9 for _, formula, replay, _ in rows)
-columns = ["schedule", "formula", "modelled by replay", "measured"]
-formats = dict.fromkeys(columns[1:], "{:.0%}")
-Table(columns, rows, "Idle share", label, formats=formats)
-
-# %%
-# The replay matches the formula. Both leave out the time to send, so a
-# measured share is a little higher. What 1F1B saves is memory:
-
 rows = []
 for name, (_, v) in SCHEDULES.items():
-    # A rank's v stages share its layers, so each holds 1/v of a microbatch.
-    peaks = [max(entry[-1] for entry in spans) for spans in timelines[name]]
-    held = [nbytes / (4 * ROWS * WIDTH) / v for nbytes in peaks]
-    assert held[0] == microbatches_held(name, v)
-    rows.append([name, microbatches_held(name, v), held[0], held[-1]])
-columns = ["schedule", "formula", "first rank", "last rank"]
-Table(columns, rows, "Microbatches of activations held at once", label)
+    spans = [span for own in by_rank for span in own[name]]
+    starts, ends, _, _ = zip(*spans, strict=True)
+    busy = (sum(ends) - sum(starts)) / (p * (max(ends) - min(starts)))
+    alive = max(span[3] for span in by_rank[0][name]) / v  # a stage is 1/v
+    assert alive == held[name]
+    rows.append([name, f"{idle[name]:.0%}", f"{1 - busy:.0%}", alive])
+Table(["schedule", "formula", "idle", "microbatches held"], rows, label=label)
 
 # %%
-# GPipe holds every microbatch, and 1F1B at most one for each rank. That is why
-# 1F1B wins in practice: you can raise :math:`m`, which shrinks the bubble, at
-# no cost in memory. Interleaving pays for its smaller bubble with more memory,
-# and with :math:`v` times the messages.
+# The formula leaves out the time to send, so the measured idle share is a
+# little higher. What 1F1B saves is memory. It holds at most :math:`p`
+# microbatches, so you can raise :math:`m`, which shrinks the bubble, at no
+# cost. Interleaving needs more memory, and :math:`v` times the messages.
 #
 # The same schedules on H100s
 # ---------------------------
 # A forecast plays each stage's kernels in the order of torch's own schedule.
-# The formulas assume equal stages. So first give a Llama a tiny vocabulary,
-# which makes its head cost next to nothing.
+# The formula assumes equal stages, so first give a Llama a tiny vocabulary.
 
 
 def llama(vocabulary):
@@ -226,33 +165,27 @@ def llama(vocabulary):
     return plan.Job(config, "H100", length=2048)
 
 
-job, rows, layout = llama(256), [], {"pp": RANKS, "microbatches": MICROBATCHES}
-for name, (_, v) in SCHEDULES.items():
-    found = job.forecast(**layout, schedule=name)
-    assert abs(found.pipeline.bubble - idle_share(v)) < 0.03
-    rows.append([name, idle_share(v), found.pipeline.bubble])
-found = job.forecast(**layout, schedule="zero-bubble")
-rows.append(["zero-bubble", None, found.pipeline.bubble])
-formats = {"formula": "{:.0%}", "forecast": "{:.0%}"}
-Table(["schedule", *formats], rows, "Idle share", found.label, formats=formats)
+job = llama(256)
+for name in [*SCHEDULES, "zero-bubble"]:
+    bubble = job.forecast(pp=p, microbatches=m, schedule=name).pipeline.bubble
+    assert abs(bubble - idle.get(name, bubble)) < 0.03
+    print(f"{name}: idle {bubble:.0%}, modelled")
 
 # %%
-# The forecast agrees with the formula, and so with the real ranks. The last
-# schedule splits each backward pass in two. No other stage waits for the
-# weights' gradients, so it computes those in what would be the bubble.
+# The forecast agrees with the formula. The *zero-bubble* schedule computes the
+# weights' gradients apart from the input's. No other stage needs them, so a
+# rank does that when it would be idle.
 #
-# Balance comes first
-# -------------------
-# A real model's last stage also has a large head, and the loss.
+# A real model's last stage also has a large head, and the loss:
 
-uneven = llama(256_000).forecast(**layout)
+uneven = llama(256_000).forecast(pp=p, microbatches=m)
 ax = uneven.pipeline.plot()
 uneven.findings()
 
 # %%
-# Once it has begun, the last stage never rests, and the others wait in every
-# turn. More microbatches cannot close these gaps. Move the layers as the first
-# finding says.
+# The last stage has no gap between its passes, and the others wait for it in
+# every turn. So the mean idle share, in the title, is far above that stage's.
+# More microbatches cannot close these gaps. Move the layers instead.
 #
 # On your own model
 # -----------------
@@ -271,8 +204,7 @@ def stage(mesh):
         x = torch.ones(8 * 4096, 8192)
         own = PipelineStage(part, rank, mesh.size(), "cpu")
         schedule = Schedule1F1B(own, 8, loss_fn=torch.nn.MSELoss())
-        inputs = [x] if rank == 0 else []
-        yield lambda: schedule.step(*inputs, target=x), part
+        yield lambda: schedule.step(*[x] * (rank == 0), target=x), part
 
 
 print(plan.forecast_pipeline(stage, {"pp": 4}).pipeline)

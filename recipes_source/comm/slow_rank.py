@@ -3,9 +3,10 @@ Which rank is slow?
 ===================
 
 A collective ends when its last rank has joined it, so one slow rank, a
-*straggler*, sets the pace of a whole job. Every other rank's trace then blames
-the network. This recipe plants a straggler among four live ranks, puts their
-traces on one clock to find it, and then reads a real step on eight GPUs.
+*straggler*, sets the pace of a whole job. The other ranks' traces then show
+long collectives, which look like a slow network. This recipe plants a
+straggler among four live ranks, puts their traces on one clock to find it, and
+then reads a real step on eight GPUs.
 
 It needs no GPU. The real traces are a download of 0.5 MB.
 """
@@ -15,15 +16,18 @@ It needs no GPU. The real traces are a download of 0.5 MB.
 # sphinx_gallery_vary = "RANKS, STEPS = 3, 3"
 # sphinx_gallery_try = "USUAL, EXTRA = 0.12, 0"
 # sphinx_gallery_thumbnail_number = 1
+import json
 import tempfile
 import time
+from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile, record_function
 
-from perfrecipes import comm, trace
+from perfrecipes import Label, Table, comm, trace
 
 RANKS, STEPS = 4, 5
 SLOW = RANKS // 2  # this rank reads its data from a slow disk
@@ -54,26 +58,47 @@ def train(rank):
 
 
 folder = tempfile.mkdtemp(prefix="ranks_", dir=".")
-comm.run_ranks(train, RANKS)
-ranks = trace.load(folder)
+returned = comm.run_ranks(train, RANKS)
 
 # %%
-# Predict
-# -------
-# DDP averages the gradients in one all-reduce a step. The other ranks reach it
-# early, and wait there for as long as the slow rank lags.
+# Work out the waits by hand
+# --------------------------
+# DDP averages the gradients in one all-reduce a step. A trace is a list of
+# events, and each has a start, ``ts``, in microseconds. A rank waits from its
+# own start of an all-reduce until the latest start on any rank. So expect the
+# slow rank to wait for nothing, and the others for ``EXTRA`` in each step.
 
-reductions = [
-    each for each in ranks.arrivals().collectives if each.kind == "all_reduce"
-]
-assert len(reductions) == STEPS
-print(f"{STEPS} waits of {1000 * EXTRA:.0f} ms: {1000 * STEPS * EXTRA:.0f} ms")
+
+def starts(rank):
+    file = json.loads(Path(folder, f"rank{rank}.json").read_text())
+    events = [e for e in file["traceEvents"] if e["name"] == "gloo:all_reduce"]
+    return sorted(event["ts"] / 1000 for event in events)
+
+
+arrived = np.array([starts(rank) for rank in range(RANKS)])  # rank × step, ms
+waits = arrived.max(axis=0) - arrived
+
+# %%
+# These ranks share one machine's clock. ``trace.load`` also aligns the clocks
+# of several hosts, and matches the calls of every process group. Here it must
+# agree with us.
+
+# sphinx_gallery_output_varies = True
+live = Label.measured(f"{RANKS} gloo ranks")
+ranks = trace.load(folder, label=live)
+found = [c for c in ranks.arrivals().collectives if c.kind == "all_reduce"]
+theirs = np.array([[c.arrived_ns[r] for c in found] for r in range(RANKS)])
+theirs = (theirs.max(axis=0) - theirs) / 1e6
+assert np.allclose(waits, theirs, atol=0.01)
+rows = [[r, waits[r].sum(), theirs[r].sum()] for r in range(RANKS)]
+title = f"Waiting, where we expect {1000 * STEPS * EXTRA:.0f} ms"
+Table(["rank", "by hand (ms)", "trace.load (ms)"], rows, title, live)
 
 # %%
 # The trap: the slow rank looks the best
 # --------------------------------------
-# A profiler gives each rank's time in collectives. It is natural to suspect
-# the rank with the most, or the network.
+# A profiler gives each rank's time in collectives, here with the barrier as a
+# sixth. It is natural to suspect the rank with the most, or the network.
 
 # sphinx_gallery_output_varies = True
 assert sorted(ranks) == list(range(RANKS))
@@ -125,16 +150,18 @@ ax = dlrm.plot()
 
 # %%
 # The first collective holds most of the waiting. The ranks reach it at very
-# different times, and all leave it together.
+# different times, and all leave it together. In this table, *waiting* is that
+# of the rank that came first.
 
 # sphinx_gallery_output_recorded = True
 dlrm.arrivals()
 
 # %%
-# *Bus bandwidth* is the bytes through one rank's link over the time spent
-# moving, as nccl-tests counts it. Dividing by a kernel's whole duration would
-# count the waiting too, and make a healthy link look broken. Small messages
-# show a low figure on any link, since starting is most of their cost.
+# *Bus bandwidth* is the bytes through one rank's link, divided by the time
+# spent moving them, as in NVIDIA's benchmark nccl-tests. Dividing by a
+# kernel's whole duration would count the waiting too, and make a healthy link
+# look broken. Small messages show a low figure on any link, since starting is
+# most of their cost.
 
 # sphinx_gallery_output_recorded = True
 (straggler,) = [each for each in dlrm.findings() if each.code == "straggler"]
@@ -142,10 +169,9 @@ assert straggler.rank == 7
 straggler
 
 # %%
-# Read the second sentence with care. Most of rank 7's delay was already there
-# when its recording began, and starting a profiler can itself delay a rank.
-# One step cannot tell that from a slow loader. Record several steps, and begin
-# with a barrier, as we did above.
+# Most of rank 7's delay was already there when its recording began, and
+# starting a profiler can itself delay a rank. One step cannot tell that from a
+# slow loader. Record several steps, and begin with a barrier, as we did above.
 #
 # On your own model
 # -----------------
@@ -159,8 +185,8 @@ mine = trace.example_ranks()  # or trace.load("outputs/profile_trace")
 print(mine, mine.findings(), sep="\n\n")
 
 # %%
-# The command reads the files in parallel and keeps little of each, so use it
-# for a large job. It also writes the plot and the tables into one report.
+# For a large job, use the command below. It reads the files in parallel, and
+# needs little memory. It also writes the plot and the tables into one report.
 #
 # .. code-block:: console
 #

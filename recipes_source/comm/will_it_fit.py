@@ -5,8 +5,8 @@ Will it fit, and how fast will it run?
 You want to fine-tune an 8B Llama on eight H100s, and to know before you pay
 for them whether it fits and which batch is fastest. This recipe runs the real
 training step on *fake tensors*, which have shapes and no data, and forecasts
-its memory and its time. It would stop with "CUDA out of memory" (OOM). You
-will find why, and fix it.
+its memory and its time. The real job would stop with "CUDA out of memory"
+(OOM), and you will find why.
 
 It needs ``transformers``, and no GPU or download. **Every figure is
 modelled**, and the last plot shows how far such forecasts are from real runs.
@@ -29,9 +29,7 @@ GPU, GPUS = "H100", 8
 BATCH, LENGTH = 4, 8192  # sequences on each GPU; tokens in each
 GIB = 2**30
 
-config = LlamaConfig(  # the shapes of Llama 3.1 8B
-    num_hidden_layers=32,
-    hidden_size=4096,
+config = LlamaConfig(  # Llama 3.1 8B; 32 layers of width 4,096 are the default
     intermediate_size=14336,
     num_key_value_heads=8,
     vocab_size=128256,
@@ -42,8 +40,9 @@ config = LlamaConfig(  # the shapes of Llama 3.1 8B
 # Predict
 # -------
 # The usual sum is 16 bytes for each parameter: 4 for the weight, 4 for its
-# gradient, and 8 for AdamW's two averages. FSDP2 shares them among the GPUs.
-# On the ``meta`` device a model has no storage, so we can build it to count.
+# gradient, and 8 for AdamW's two averages. FSDP2, torch's ``fully_shard``,
+# splits these evenly among the GPUs. On the ``meta`` device a model has no
+# storage, so we can build it to count.
 
 with torch.device("meta"):
     parameters = LlamaForCausalLM(config).num_parameters()
@@ -111,9 +110,10 @@ checkpointed = forecast(BATCH, checkpointed=True)
 ax = checkpointed.plot()
 
 # %%
-# The mountain has gone, and a spike stands where its top was. It is the loss.
-# The model scores every word of the vocabulary for every token, in float32,
-# and the backward pass holds three such tensors at once.
+# Most of the activations have gone. The peak is now a narrow spike: the memory
+# that computes the loss. The model scores every word of the vocabulary for
+# every token, in float32, and the backward pass holds three such tensors at
+# once.
 
 logits = BATCH * LENGTH * config.vocab_size * 4
 costs = {each.code: each.cost for each in checkpointed.findings()}
@@ -130,11 +130,9 @@ checkpointed.findings()
 # takes memory from the driver in large segments, and keeps them for reuse.
 # That is the *reserved* memory, the solid line, and it is what must fit.
 #
-# The two differ because a freed piece may be too small for the next tensor,
-# and because each CUDA stream has a cache of its own. Here the solid line
-# reaches the ceiling and then drops: torch has run out, waited for the GPU,
-# emptied its cache and tried again. This job would run, stall in every step,
-# and die on a slightly longer batch.
+# The two differ because a freed piece may be too small for the next tensor.
+# Here the solid line reaches the limit and drops: torch has run out, emptied
+# its cache and tried again. A slightly longer batch would fail.
 #
 # Fix the loss
 # ------------
@@ -146,11 +144,10 @@ class ChunkedLlama(LlamaForCausalLM):
     def forward(self, ids, labels):
         hidden = self.model(ids).last_hidden_state[:, :-1].flatten(0, 1)
         targets = labels[:, 1:].flatten()
+        chunks = hidden.split(2048), targets.split(2048)
         losses = [
             checkpoint(self.chunk_loss, *chunk, use_reentrant=False)
-            for chunk in zip(
-                hidden.split(2048), targets.split(2048), strict=True
-            )
+            for chunk in zip(*chunks, strict=True)
         ]
         return (sum(losses) / len(targets),)
 
@@ -160,13 +157,10 @@ class ChunkedLlama(LlamaForCausalLM):
 
 
 # %%
-# A forecast cannot tell whether that is still the same loss. A tiny real model
-# can.
+# A forecast cannot tell if the loss is still the same. A tiny real model can.
 
-tiny = ChunkedLlama(
-    LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
-)
-ids = torch.randint(100, (2, 16))
+small = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+tiny, ids = ChunkedLlama(small), torch.randint(100, (2, 16))
 scores = LlamaForCausalLM.forward(tiny, ids).logits[:, :-1]
 expected = F.cross_entropy(scores.transpose(1, 2), ids[:, 1:])
 torch.testing.assert_close(tiny(ids, ids)[0], expected)
@@ -177,21 +171,17 @@ torch.testing.assert_close(tiny(ids, ids)[0], expected)
 # There are now two ways to fit. Keep the large batch and pay for
 # checkpointing, or give each GPU one sequence and keep its activations.
 
-plan.compare(
-    {
-        f"{BATCH}": plain,
-        f"{BATCH}, checkpointed": checkpointed,
-        f"{BATCH}, checkpointed, chunked": forecast(BATCH, True, ChunkedLlama),
-        "1, chunked": forecast(1, False, ChunkedLlama),
-    }
-)
+runs = {f"{BATCH}": plain, f"{BATCH}, checkpointed": checkpointed}
+runs[f"{BATCH}, checkpointed, chunked"] = forecast(BATCH, True, ChunkedLlama)
+runs["1, chunked"] = forecast(1, False, ChunkedLlama)
+plan.compare(runs)
 
 # %%
 # The largest batch that fits is not the fastest. One sequence of 8,192 tokens
-# already keeps an H100 busy and hides FSDP2's traffic, so a larger batch gains
-# little, while checkpointing runs the whole forward pass twice. Take the batch
-# of 1, and accumulate gradients if you need a larger one. Keep checkpointing
-# for when even one sequence does not fit.
+# already keeps an H100 computing while FSDP2 sends the weights. So a larger
+# batch gains little, and it needs checkpointing, which runs the forward pass
+# twice. Take the batch of 1, and accumulate gradients if you need a larger
+# one.
 #
 # *MFU* is the share of the GPU's peak that goes into the model's own
 # arithmetic, and *exposed* the share of the step spent waiting for other GPUs.
@@ -199,27 +189,23 @@ plan.compare(
 # How far can you trust it?
 # -------------------------
 # We forecast runs that others published, from vision models on one card to a
-# 70B model on 64. Their model families were kept out of the fit.
+# 70B model on 64. None of these model families was used to calibrate the
+# forecasts.
 
 ax = plan.accuracy().plot()
 
 # %%
-# A point on the line is a perfect forecast. Most lie inside the band, and
-# those farthest from it are vision models. :doc:`The manual </docs/accuracy>`
-# has the error of each kind of work. The runs below give their reserved
-# memory. torchtitan's H100s have 96 GB, so they can reserve more than ours.
-
-plan.accuracy().reserved
-
-# %%
+# A point on the line is a perfect forecast, and most lie inside the band. The
+# farthest are torchao's runs on an MI300X, which we have not calibrated, and a
+# few vision models. :doc:`The manual </docs/accuracy>` has the error of each
+# kind of work, in time and in memory.
+#
 # On your own model
 # -----------------
 # Replace the model and the step with yours. For one GPU, no mesh is needed.
 # Create the optimizer and the inputs under ``fake_tensors``, since that
 # replaces the parameters. Leave out whatever reads a value, such as
 # ``loss.item()``, or :doc:`forecast your whole script <fine_tune_fit>`.
-# ``mine.trace()`` is the step as a profiler would record it: save it for
-# Perfetto, or :doc:`diff it against a real run </docs/forecasts>`.
 
 import torch
 
@@ -250,8 +236,7 @@ print(mine, mine.memory.by("module"), mine.findings(), sep="\n\n")
 # - Choose the fastest batch that fits, which may not be the largest.
 #
 # This step is eager, and :doc:`compiling it
-# </recipes/trace/what_compiling_gains>` would save time and memory. A forecast
-# has no data loader, and cannot see inside a kernel that is not torch's.
+# </recipes/trace/what_compiling_gains>` would save time and memory.
 #
 # .. dropdown:: Try this: would it fit on 40 GB cards?
 #

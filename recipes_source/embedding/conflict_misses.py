@@ -5,11 +5,11 @@ Benchmark a UVM cache from 0% to 100% conflict misses
 When an embedding table outgrows the GPU, FBGEMM leaves it in host memory
 (unified virtual memory, UVM) and caches rows on the GPU. Its benchmark has a
 flag for a cache that always helps, and one for a cache that never does. This
-recipe walks the whole way between them, and works out why, on a GPU, the first
-few percent matter most.
+recipe covers the range between them, and shows why, on a GPU, the first few
+percent of conflicts cost the most.
 
-It runs on any CPU, where the counts are exact but both tiers are one memory.
-On a GPU it also times a real cache over pinned memory.
+It runs on any CPU, where the cache and the table are in the same memory. On a
+GPU it also times a real cache over pinned memory.
 """
 
 # sphinx_gallery_order = 1
@@ -17,6 +17,7 @@ On a GPU it also times a real cache over pinned memory.
 # sphinx_gallery_vary = "BATCH, BAG = 128, 5"
 # sphinx_gallery_try = "batches=12,", "batches=12, alpha=1.15,"
 import time
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -24,22 +25,16 @@ import torch
 import torch.nn.functional as F
 
 from perfrecipes import Label, Table, embedding, hardware, style
-from perfrecipes.embedding import CachedEmbeddingBag
 
 ROWS, DIM = 100_000, 128  # the table
 BATCH, BAG = 512, 20  # bags in a batch, and lookups in a bag
-
 style.use()
 torch.manual_seed(0)
 device = hardware.pick_device()
 table = torch.randn(ROWS, DIM)
 stream = embedding.requests(ROWS, batches=12, batch_size=BATCH, bag_size=BAG)
 batches = [torch.from_numpy(batch) for batch in stream]
-
-
-def cached(**options):
-    return CachedEmbeddingBag.from_pretrained(table, device=device, **options)
-
+cached = partial(embedding.CachedEmbeddingBag.from_pretrained, device=device)
 
 # %%
 # Two kinds of miss
@@ -50,22 +45,15 @@ def cached(**options):
 #
 # But the batch needs all its rows at once. If 35 of them hash to one set,
 # three are left out, and are read from the host. These are what FBGEMM calls
-# **conflict misses**. Under LRU, history plays no part in them:
-#
-# .. math::
-#
-#    \text{conflicts} = \sum_\text{sets} \max(0,\ n_\text{set} - 32)
-#
-# Here :math:`n_\text{set}` counts the batch's distinct ids that hash to a set.
-# Give the cache a line for each distinct id, which sounds like enough, and
-# predict.
+# **conflict misses**. Give the cache a line for each distinct id, which sounds
+# like enough, and count each set's excess.
 
 ids = batches[0].unique()
 snug = -(-len(ids) // 32)  # sets, rounded up
 crowds = np.bincount(embedding.Cache(ROWS, snug).set_of(ids))
 predicted = np.maximum(crowds - 32, 0).sum()
 
-bag = cached(sets=snug)
+bag = cached(table, sets=snug)
 bag(batches[0])
 bag(batches[0])
 latest = dict(zip(embedding.COUNTERS, bag.stats().latest, strict=True))
@@ -108,9 +96,9 @@ print(f"cache_only gets {wrong.sum()} of {BATCH} bags wrong")
 #
 # The sweep
 # ---------
-# FBGEMM's two flags invent the locations, and check no output. We make real
-# conflicts by shrinking the cache, and check every batch. As with the flags,
-# the prefetch is left outside the timing.
+# FBGEMM's two flags use made-up locations, and do not check the output. We
+# make real conflicts by shrinking the cache, and check every batch. As with
+# the flags, the prefetch is left outside the timing.
 
 
 @torch.no_grad()
@@ -129,7 +117,7 @@ def seconds(bag, batch):
 
 shares, bags, rows = [], [], []
 for room in (3, 1.5, 1.25, 1, 0.75, 0.5, 0.25, 0.1, 0):
-    bags.append(bag := cached(sets=int(np.ceil(room * snug))))
+    bags.append(bag := cached(table, sets=int(np.ceil(room * snug))))
     for batch in batches:  # this pass also warms up
         seconds(bag, batch)
     stats = bag.stats()
@@ -140,7 +128,7 @@ for room in (3, 1.5, 1.25, 1, 0.75, 0.5, 0.25, 0.1, 0):
 
 # Take turns, so that a busy moment falls on every size and on both ways.
 times = np.empty((2, len(bags), len(batches)))
-for turn, size, forced in np.ndindex(len(batches), len(bags), 2):
+for turn, forced, size in np.ndindex(len(batches), 2, len(bags)):
     bags[size].specialize = not forced
     batch = batches[(2 * turn + forced) % len(batches)]
     times[forced, size, turn] = seconds(bags[size], batch)
@@ -150,15 +138,14 @@ columns = ["lines for each distinct id", "lookups that conflict", "usual path"]
 Table(columns, rows, label=counted)
 
 # %%
-# One conflict in a batch is enough to lose the short cut, so keeping it takes
-# a cache well above the size of a batch.
+# One conflict in a batch loses the short cut, so that needs a roomy cache.
 #
 # The trap: it made no difference on my laptop
 # --------------------------------------------
 # FBGEMM reports bandwidth as the bytes of every row looked up, plus the
 # output, over the time. On a CPU that figure can be as high at 100% as at 0%,
-# since the "slow" tier is the same memory. It is tempting to conclude
-# that conflicts are cheap.
+# since the table is in the same memory as the cache. It is tempting to
+# conclude that conflicts are cheap.
 #
 # On a GPU, each conflicting row crosses a link that is tens of times slower
 # than the cache. Times add, so the slow rows soon dominate.
@@ -204,19 +191,17 @@ style.stamp(right, assumed)
 # %%
 # On the left, the two lines run the same code except at the ends, where the
 # module takes a short cut. The gaps there are the price of choosing for each
-# row, and any gap in between is noise. On a CPU, a slope there is only the
-# extra copy of each conflicting row, and says nothing about a link.
+# row, and any gap in between is noise. On a CPU, the fall across the middle
+# comes from an extra copy of each conflicting row.
 #
-# The right shows only the link: a cliff, and then a long floor. The 100%
-# benchmark measures that floor, but it is the cliff that you must avoid.
+# The right panel models only the link. Bandwidth falls steeply over the first
+# few percent of conflicts, and then stays low.
 #
 # On your own model
 # -----------------
 # Use the module where you had an ``nn.EmbeddingBag`` (offsets, if you have
-# them, include the last), and watch the counters. Its rows need an optimizer
-# of their own, which takes a scheduler, a ``GradScaler`` and clipping as
-# any does. To have ``backward`` take the step, as in FBGEMM, give the bag
-# ``lr=`` instead.
+# them, include the last), and watch the counters. Its rows need their own
+# optimizer, ``BagOptimizer``.
 
 import torch
 
@@ -233,13 +218,8 @@ print(mine.stats())
 
 # %%
 # Divide ``conflict_misses`` by ``requested``, and find that share on the
-# modelled curve. These commands time the two ends, and take FBGEMM's options
-# for the sizes:
-#
-# .. code-block:: console
-#
-#    $ perfrecipes uvm --no-conflict-misses
-#    $ perfrecipes uvm --all-conflict-misses
+# modelled curve. ``perfrecipes uvm --no-conflict-misses`` and
+# ``--all-conflict-misses`` time the two ends.
 #
 # Takeaways
 # ---------
@@ -249,10 +229,10 @@ print(mine.stats())
 # - FBGEMM's short cut needs LRU and ``gather_uvm_cache_stats=True``.
 # - A CPU run gives the counts, which hold on a GPU. Its times do not.
 #
-# This module is made of ordinary PyTorch calls and keeps its directory on the
-# host, so even on a GPU its times are not FBGEMM's. Choosing for each row
-# costs it a copy, where FBGEMM pays a branch. The model ignores latency and
-# the GPU's own L2 cache, and lets nothing overlap.
+# This module uses ordinary PyTorch calls, so even on a GPU its times differ
+# from FBGEMM's. Choosing for each row costs it a copy, and FBGEMM only a
+# branch. The model ignores latency and the GPU's own L2 cache, and lets
+# nothing overlap.
 #
 # .. dropdown:: Try this: does skew make conflicts worse?
 #

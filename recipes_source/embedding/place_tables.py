@@ -77,25 +77,45 @@ print(f"a batch has {len(first)} arrays; the last holds {len(first[-1])} ids")
 # %%
 # That is fewer than the batch's samples, since an empty cell is an empty bag.
 #
+# Spend the budget by hand
+# ------------------------
+# Each miss fetches one row from the host, so the thing to keep small is
+# **bytes fetched in a batch**. A row on the GPU costs its bytes once, and
+# saves them in every batch that uses it. So rank the rows of all the tables by
+# how many batches use them, and keep rows from the top until the budget is
+# spent. We rank on the first half of the log, and count on the second.
+
+budget, half = BUDGET_MIB * 2**20, SAMPLES // BATCH // 2
+starts, uses = np.cumsum([0, *rows]), np.zeros((2, sum(rows)))
+for number, batch in enumerate(log):
+    for start, ids in zip(starts, batch, strict=False):
+        uses[int(number >= half), start + np.unique(ids)] += 1
+row_bytes = np.repeat(4 * np.array(dims), rows)
+ranked = np.argsort(-uses[0], kind="stable")
+room = budget - 4 * sum(rows)  # FBGEMM keeps 4 bytes on the GPU for every row
+left_out = ranked[row_bytes[ranked].cumsum() > room]
+by_hand = (uses[1] * row_bytes)[left_out].sum() / (number + 1 - half)
+print(f"Modelled: a batch fetches {by_hand / 1024:.0f} KiB")
+
+# %%
 # Place the tables
 # ----------------
-# Each miss fetches one row over the host link, so the thing to keep small is
-# **bytes fetched in a batch**. ``place`` draws each table's miss curve, and
-# spends the budget where a byte of memory saves the most traffic. Then it
-# replays the log through the caches that it chose. The first quarter of the
-# log only warms them.
+# FBGEMM cannot pin single rows. It holds a table whole on the device, or gives
+# it a cache, which keeps the recent rows in place of the popular ones.
+# ``place`` makes that choice from each table's miss curve, sizes the caches,
+# and replays the log through them. It should come close to our figure.
 
-WARMUP = SAMPLES // BATCH // 4
-budget = BUDGET_MIB * 2**20
+WARMUP = half // 2  # these batches only fill the caches
 best = embedding.place(
     log, rows, dims, budget, names=names, warmup=WARMUP, progress=False
 )
+assert 0.9 < best.fetched_bytes / by_hand < 1.4
 best
 
 # %%
-# There is a row for each width, because an FBGEMM module has one cache, and
-# each line of it is as wide as its widest table. Tables of one width do well
-# to share a cache: LRU moves lines to whichever needs them.
+# ``place`` makes one FBGEMM module for each width, because a module has one
+# cache, whose lines are all as wide as its widest table. Tables of one width
+# do well to share a cache: LRU moves lines to whichever needs them.
 #
 # What one load factor wastes
 # ---------------------------
@@ -115,16 +135,16 @@ misses = [  # counters 3 and 4 are the distinct misses and conflicts
     for name, caches in plans.items()
 ]
 replayed = Label.modelled("exact replays of a generated log")
-Table(["a batch", "rows fetched", "with no line"], misses, label=replayed)
+Table(["plan", "misses", "conflicts"], misses, "In a batch", replayed)
 
 # %%
 # One module wastes memory: a narrow row takes a line of the widest width. One
 # load factor wastes it differently. The narrow tables are all short, so their
 # cache is too small for even one batch, and many rows get no line.
 #
-# A load factor is a share of a table's *height*, and height says little about
-# need. Draw how many lines each table needs to catch 90% of the hits that it
-# could have.
+# A load factor is a share of a table's *height*, its number of rows. That says
+# little about how many lines it needs. Draw the load factor at which each
+# table gets 90% of its possible hits.
 
 needs = []
 for height, curve in zip(rows, best.curves.values(), strict=True):
@@ -149,17 +169,17 @@ ax.legend(loc="lower left")
 style.stamp(fig, Label.modelled("the miss curves of a generated log"))
 
 # %%
-# Most tables need more than the dashed line gives, and the tallest need less.
-# A short table is used nearly whole in every batch, and the whole of it costs
-# almost nothing, so it belongs on the device. That also takes its lookups out
-# of the cache's work.
+# Most tables need more than the dashed line gives, and a few of the tallest
+# need less. A short table needs a large share of its rows cached, and the
+# whole of it costs almost nothing, so it belongs on the device. That also
+# takes its lookups out of the cache's work.
 #
 # The settings
 # ------------
-# Here are the first lines of the source, and the end of its last module.
+# ``fbgemm_source()`` writes the Python that builds the three modules. Here is
+# the last of them.
 
-source = best.fbgemm_source().splitlines()
-print("\n".join([*source[5:9], "        ...", *source[-9:]]))
+print(best.fbgemm_source().split("\n\n")[-1])
 
 # %%
 # On your own model

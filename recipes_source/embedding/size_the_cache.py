@@ -44,12 +44,26 @@ def rates(batches, **options):
 # %%
 # One pass, every size
 # --------------------
-# An LRU cache of :math:`n` rows holds the :math:`n` most recently used. So if
-# you know how many other ids were used since an id's last lookup, you know
-# every size at which it hits. ``miss_curve`` counts that for each lookup. The
-# dots check it against exact replays, which take one pass *each*.
+# An LRU cache of :math:`n` rows holds the :math:`n` most recently used. So a
+# lookup hits if fewer than :math:`n` ids have been used since that id's last
+# lookup. That one count gives the answer for every size. ``miss_curve`` counts
+# the same, and also orders the ids within a batch.
+
+last_used, needs = np.full(ROWS, -1), []
+for now, batch in enumerate(batches):
+    before = last_used[np.unique(batch)]
+    used_since = np.bincount(last_used + 1)[::-1].cumsum()[::-1]
+    needs.append(np.where(before < 0, np.inf, used_since[before + 1]))
+    last_used[batch] = now
+needs = np.concatenate(needs[WARMUP:])  # the lines that each lookup needs
 
 curve = embedding.miss_curve(batches, ROWS, warmup=WARMUP)
+for factor in (0.1, 0.2, 0.5):
+    assert abs((needs > factor * ROWS).mean() - curve.miss_rate(factor)) < 0.01
+
+# %%
+# The dots check the curve against exact replays, which take one pass *each*.
+
 ax = curve.plot()
 for factor in (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1):
     replayed = rates(batches, load_factor=factor)
@@ -60,9 +74,10 @@ legend = ax.legend()
 
 # %%
 # The two lines are two different costs. A **miss** is a row that prefetch must
-# copy from the host. It falls slowly, as the cache reaches into the tail. A
-# **conflict miss** is a row that prefetch found no room for, so that forward
-# and backward both reach across the bus for it. It falls off a cliff.
+# copy from the host. The miss rate falls slowly, since a larger cache adds
+# only rarer rows. A **conflict miss** is a row that prefetch found no room
+# for, so that forward and backward both reach across the bus for it. Their
+# rate drops steeply, at one size.
 #
 # The misses never reach zero, since the first lookup of an id misses in a
 # cache of any size. Here is the curve in numbers.
@@ -70,12 +85,12 @@ legend = ax.legend()
 curve
 
 # %%
-# Predict the cliff
-# -----------------
-# A conflict has nothing to do with history. An id can live only in its own
-# set, and a set has 32 lines, so it conflicts when more than 32 distinct ids
-# of *one batch* hash to that set. The number in a set is Poisson, and the
-# expected overflow is a short sum.
+# Predict the conflicts
+# ---------------------
+# Under LRU, a conflict has nothing to do with history. An id can live only in
+# its own set, and a set has 32 lines, so it conflicts when more than 32
+# distinct ids of *one batch* hash to that set. The number in a set is Poisson,
+# and the expected overflow is a short sum.
 
 WAYS = 32
 
@@ -108,8 +123,9 @@ Table(columns, rows, "Share of ids that conflict", exact)
 #
 # The trap: load factor 1.0
 # -------------------------
-# Surely a cache as large as the table never misses? It is the 7% row of the
-# table above in disguise: one line for each id. Look up every row, twice.
+# Surely a cache as large as the table never misses? It does: it has one line
+# for each id, and we just saw that this leaves out 7% of them. Look up every
+# row, twice.
 
 twice = [np.arange(ROWS)] * 2
 full = embedding.simulate(twice, ROWS, load_factor=1.0, ways=WAYS)
@@ -144,8 +160,9 @@ style.stamp(fig, exact)
 # %%
 # On the left, LFU misses less while popularity holds still. After the change,
 # LRU recovers in a few batches, and LFU takes dozens to give up its old rows.
-# On the right is LFU's other price: a row that it declines to admit is a
-# conflict miss, in every batch. Here are the second halves, in numbers.
+# The right shows LFU's other cost. It does not cache a row that is rarer than
+# those in its set, and each such row is a conflict miss. Here are the second
+# halves, in numbers.
 
 rows = []
 for name, ids in [("steady", batches), ("changed", drifting)]:
@@ -156,7 +173,7 @@ for name, ids in [("steady", batches), ("changed", drifting)]:
 Table(["popularity", "policy", "misses", "conflicts"], rows, label=exact)
 
 # %%
-# Nearly every miss of LFU's is a conflict, which is the dear kind.
+# Nearly all of LFU's misses are conflict misses, the expensive kind.
 #
 # On your own model
 # -----------------
@@ -201,8 +218,10 @@ print(best.fbgemm_arguments())
 #
 # Takeaways
 # ---------
-# - First clear the cliff: two lines for each distinct id in a batch.
-# - Then buy misses down along the curve, for as long as it is worth the bytes.
+# - First remove the conflict misses: allow two lines for each distinct id in a
+#   batch.
+# - Then enlarge the cache for as long as the drop in misses is worth the
+#   memory.
 # - Prefer LRU, unless popularity is steady and you have measured otherwise.
 #
 # These are counts, not times: :doc:`the conflict benchmark <conflict_misses>`
@@ -210,10 +229,10 @@ print(best.fbgemm_arguments())
 # still filling. All the cached tables of one module share one cache, so replay
 # them together, with a list of sizes as ``rows``.
 #
-# .. dropdown:: Try this: what does ``prefetch_pipeline=True`` do to the cliff?
+# .. dropdown:: Try this: what does ``prefetch_pipeline=True`` do to conflicts?
 #
 #    Two batches are then locked in the cache at once, so it needs room for
-#    both, and the cliff moves to twice the size.
+#    both, and conflicts end only at twice the size.
 #
 #    .. code-block:: python
 #

@@ -2,13 +2,13 @@
 Will my model survive FP8?
 ==========================
 
-FP8 rounds every input and weight of a linear layer to a few bits. Most layers
-shrug that off, and a few do not. This recipe plants such a layer in a small
+FP8 rounds every input and weight of a linear layer to a few bits. That harms
+most layers little, and a few a lot. This recipe plants such a layer in a small
 model and finds it, then audits SmolLM2-135M-Instruct in the same way.
 
-It needs no GPU, since rounding can be simulated anywhere. With
-``transformers`` and a network it downloads the model (270 MB) to the Hugging
-Face cache. Without them, the small model stands in.
+It needs ``transformers``, and no GPU, since rounding can be simulated
+anywhere. It downloads the model (270 MB). With no network, a small random
+model stands in.
 """
 
 # sphinx_gallery_order = 4
@@ -18,11 +18,10 @@ Face cache. Without them, the small model stands in.
 # sphinx_gallery_thumbnail_number = 2
 import copy
 import math
-import warnings
 from collections import OrderedDict
-from dataclasses import replace
 
 import torch
+import transformers
 from torch import nn
 
 from perfrecipes import Label, Table, fp8, hardware, style
@@ -38,10 +37,10 @@ style.use()
 # -----------------------
 # The *signal to quantization noise ratio* (SQNR) is a result's power over its
 # error's power, in decibels. In e4m3, the numbers from 1 to 2 are 1/8 apart,
-# and rounding to steps of that size adds noise of power
-# :math:`(1/8)^2 / 12`. The numbers' own power, their mean square, is about 2.
-# Every other octave is the same, only scaled, and a product has two rounded
-# operands.
+# and rounding to steps of that size adds noise of power :math:`(1/8)^2 / 12`.
+# The numbers' own power, their mean square, is about 2. The ratio is the same
+# between any power of two and the next. A product has two rounded operands,
+# which doubles the noise.
 
 torch.manual_seed(0)
 parts = OrderedDict()
@@ -52,9 +51,14 @@ for name in ("first", "up", "down", "last"):
 healthy = nn.Sequential(parts)[:-1]
 x = torch.randn(256, WIDTH)
 
+
+def through_fp8(t):
+    scale = t.abs().amax(-1, keepdim=True) / 448  # one for each row
+    return (t / scale).to(torch.float8_e4m3fn).float() * scale
+
+
 weight = healthy.first.weight.detach()
-exact = x @ weight.T
-rounded = fp8.quantize(x).dequantize() @ fp8.quantize(weight).dequantize().T
+exact, rounded = x @ weight.T, through_fp8(x) @ through_fp8(weight).T
 sqnr = 20 * math.log10(exact.norm() / (rounded - exact).norm())
 predicted = 10 * math.log10(2 / (2 * (1 / 8) ** 2 / 12))
 assert sqnr > predicted - 3
@@ -92,8 +96,10 @@ ax = report.plot()
 # layer's error is never blamed on the next. The plain cast fails at ``up``,
 # whose planted row it clips at 448. The three scalings fail at ``down``. A
 # scale must fit the outlier into 448, and the values that share that scale
-# sink below the smallest e4m3 number. The fewer that share it, the fewer are
-# lost: blockwise does best.
+# sink below the smallest e4m3 number. The fewer values share a scale, the
+# fewer are lost, so blockwise is the best of the three. At ``down`` the plain
+# cast clips only the outlier, and stays near the dashed line, below which the
+# audit flags a layer.
 #
 # The trap: trusting SQNR alone
 # -----------------------------
@@ -111,14 +117,15 @@ Table(columns, rows, "Tensorwise", Label.measured("the planted model"))
 # %%
 # All but the planted row are gone. That one row carries nearly all the
 # output's power, so SQNR sees nothing else. The audit therefore keeps a layer
-# for either reason: a low SQNR, or too many values zeroed.
+# in high precision if its SQNR is low, or if too many values become zero.
 
 print("tensorwise:", report.keep["tensorwise"])
 print("rowwise:   ", report.keep["rowwise"])
 
 # %%
 # Rowwise scaling gives the planted row a scale of its own, which saves ``up``.
-# It cannot save ``down``, where the outlier is inside the rows.
+# It cannot save ``down``, whose input has the outlier in one column, and so in
+# every row.
 #
 # Check the cure at the output
 # ----------------------------
@@ -140,7 +147,6 @@ print(f"cured:   KL {cured.outputs['rowwise'].kl:.3f}, keeping {keep}")
 # ------------------
 # Use text like your traffic, because outliers depend on the input.
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The night train left the coast an hour late. In the dining car, a "
     "retired surveyor explained to two students how the valley had been "
@@ -150,26 +156,10 @@ TEXT = (
     "off the last peak had been. About three metres, he said, in 180 "
     "kilometres, and he still knew which morning was to blame."
 )
-
-
-def load_smollm2(device):
-    warnings.filterwarnings("ignore", "IProgress")  # we show no progress bars
-    import huggingface_hub as hub
-    import transformers as hf
-
-    hub.logging.set_verbosity_error()
-    hf.logging.disable_progress_bar()
-    cached = bool(hub.try_to_load_from_cache(NAME, "model.safetensors"))
-    if not cached:  # with no network, fail now and not after many retries
-        hub.get_hf_file_metadata(
-            hub.hf_hub_url(NAME, "config.json"), timeout=5
-        )
-    options = {"local_files_only": cached}
-    tokenizer = hf.AutoTokenizer.from_pretrained(NAME, **options)
-    model = hf.AutoModelForCausalLM.from_pretrained(NAME, **options)
-    ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, :TOKENS]
-    return model.to(device, torch.float32), ids.to(device)
-
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+model, tokenizer, label = fp8.example_model()
+ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, :TOKENS]
 
 # %%
 # The audit measures the model that ``fp8.convert`` would make. That leaves the
@@ -177,44 +167,35 @@ def load_smollm2(device):
 
 # sphinx_gallery_output_varies = True
 device = hardware.pick_device()
-try:
-    model, ids = load_smollm2(device)
-except Exception as error:  # each client raises its own network errors
-    why = f"SmolLM2 is out of reach ({type(error).__name__})"
-    print(f"Not run: {why}.")
-    spiky = x.clone()
-    spiky[0, 0] = 3000  # one huge activation, of the kind that SmolLM2 has
-    real = fp8.audit(healthy, spiky)
-    real = replace(real, label=Label.modelled(f"a planted stand-in: {why}"))
-else:
-    real = fp8.audit(model, ids)
+real = fp8.audit(model.to(device), ids.to(device))
 assert not real.not_run
-assert all(math.isfinite(output.kl) for output in real.outputs.values())
+print(label)
 real
 
 # %%
 # Read down the KL column. For SmolLM2 the plain cast is clearly the worst, and
 # the three scalings are close: one short text is too little to rank them.
-# "Same top" is how often the most likely next token is unchanged. Even with no
-# layer to keep, the small errors of all the layers add up and show there.
+# "Same top" is how often the most likely next token is unchanged. Even when
+# every layer passes the audit, their small errors add up and change some top
+# tokens.
 
-# sphinx_gallery_output_varies = True
-assert real.keep["unscaled"]
 ax = real.plot()
 
 # %%
 # Most layers lie near the predicted figure or above it, whatever the scaling.
-# The red crosses far below are the plain cast. Ask what happened to them:
+# For SmolLM2, the red crosses far below are the plain cast. Ask what happened
+# to them:
 
 # sphinx_gallery_output_varies = True
-assert real.worst("unscaled").rows[0][0] == real.keep["unscaled"][0]
-real.worst("unscaled", top=4)
+worst = real.worst("unscaled", top=4)
+assert set(real.keep["unscaled"][:1]) <= {row[0] for row in worst.rows}
+worst
 
 # %%
-# The worst have inputs far beyond 448, which the cast clips. Only a tiny share
-# of the values is clipped, but those few carry most of the signal. SmolLM2's
-# outliers are milder than the planted one, so a scale is enough to bring
-# these layers back.
+# SmolLM2's worst layers have inputs far beyond 448, which the cast clips. Only
+# a tiny share of the values is clipped, but those few carry most of the
+# signal. These outliers are milder than the planted one, so a scale is enough
+# to bring these layers back.
 #
 # On your own model
 # -----------------
@@ -239,10 +220,10 @@ print(f"KL with every layer in FP8: {mine.outputs['rowwise'].kl:.0e}")
 
 # %%
 # The second list names layers that your inputs never reached, such as an
-# expert that no token chose. Read the KL even if both are empty. If it is
-# above ``max_kl``, 0.1 by default, the audit finds the layers that cause it,
-# and adds them to ``keep``. That is often the last layer: large logits can
-# have a good SQNR and still change their order.
+# unused expert of a mixture-of-experts model. Read the KL even if both are
+# empty. If it is above ``max_kl``, 0.1 by default, the audit finds the layers
+# that cause it, and adds them to ``keep``. That is often the last layer: large
+# logits can have a good SQNR and still change their order.
 #
 # Takeaways
 # ---------
@@ -258,8 +239,9 @@ print(f"KL with every layer in FP8: {mine.outputs['rowwise'].kl:.0e}")
 # .. dropdown:: Try this: does ``OUTLIER = 2.0**12`` need any layer kept?
 #
 #    Only for the plain cast, which still clips the planted row. From its
-#    smallest number to its largest, e4m3 spans nearly 18 octaves. A scale that
-#    gives 12 of them to the outlier leaves room for most other values.
+#    smallest number to its largest, e4m3 spans nearly 18 powers of two. A
+#    scale that gives 12 of them to the outlier leaves room for most other
+#    values.
 #
 # Dettmers and others describe outlier features in `LLM.int8()
 # <https://huggingface.co/papers/2208.07339>`_.

@@ -54,13 +54,22 @@ ax.grid(False)
 
 # %%
 # MXFP8's values are e4m3. The four-bit values are *e2m1*, which has just eight
-# sizes: 0, 0.5, 1, 1.5, 2, 3, 4 and 6. NVFP4 also has one float32 scale for
-# the whole tensor, which brings its block scales into e4m3's range.
+# magnitudes: 0, 0.5, 1, 1.5, 2, 3, 4 and 6. NVFP4 also has one float32 scale
+# for the whole tensor, which brings its block scales into e4m3's range.
 #
+# Here is MXFP8 by hand. A block's scale is the smallest power of two that
+# brings its largest value within e4m3's 448.
+
+blocks = x.view(ROWS, -1, 32)
+scale = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+by_hand = (blocks / scale).to(torch.float8_e4m3fn).float() * scale
+assert torch.equal(by_hand.view_as(x), fp8.quantize(x, "mxfp8").dequantize())
+
+# %%
 # Predict the size and the error
 # ------------------------------
 # A value costs its own bits, plus its share of a byte. Each bit of fraction is
-# worth 6 dB, so two bits fewer should cost about 12 dB.
+# worth 6 dB. e2m1 has one where e4m3 has three, so it should lose about 12 dB.
 
 
 def sqnr(q):
@@ -81,9 +90,9 @@ Table(["format", "bits a value", "SQNR (dB)"], rows, label=label)
 # The trap: a scale that is rounded down
 # --------------------------------------
 # A power of two cannot put a block's largest value exactly at the top of
-# e4m3's range, 448. The MX standard takes the scale that puts it between 256
-# and 512, so that whatever lands above 448 is *clipped*. The other way is to
-# round the scale up, which never clips.
+# e4m3's range, 448. We rounded the scale up, which never clips. The MX
+# standard rounds it down, which puts that value between 256 and 512. Anything
+# above 448 is then *clipped*.
 
 largest = torch.linspace(1, 4, 1000)
 blocks = torch.nn.functional.pad(largest[:, None], (0, 31))
@@ -101,9 +110,9 @@ style.stamp(figure, Label.measured("single blocks"))
 
 # %%
 # The small teeth are ordinary rounding, which errs both ways. The tall ones
-# take up to an eighth off the most important value of the block, and always
-# downward, so such errors add up where the others cancel. ``fp8.quantize``
-# rounds MXFP8's scale up unless you ask otherwise.
+# are clipping, which cuts a block's largest value by up to an eighth. Clipping
+# always shrinks it, so these errors add up, while rounding errors cancel.
+# ``fp8.quantize`` rounds MXFP8's scale up unless you ask otherwise.
 #
 # The cost on a real model
 # ------------------------
@@ -146,9 +155,9 @@ style.stamp(figure, label)
 
 # %%
 # On SmolLM2, MXFP8 is worse than exact scales would suggest, and rounding its
-# scales down makes it worse again. Four bits cost about ten times as much, and
-# there the details matter: NVFP4's smaller blocks and finer scales put it far
-# ahead of MXFP4, for a quarter of a bit more.
+# scales down makes it worse again. NVFP4's KL is about ten times MXFP8's, and
+# MXFP4's is several times higher again. NVFP4 owes that lead to smaller blocks
+# and finer scales, which cost a quarter of a bit for each value.
 #
 # On your own model
 # -----------------
@@ -176,13 +185,13 @@ for name, output in report.outputs.items():
 # - At four bits prefer NVFP4, and try it on the weights alone first.
 #
 # This is plain rounding of a small model, on one short text. Methods that
-# calibrate or retrain lose less at four bits. The bytes are those of torchao,
-# and the products are simulated in float32.
+# calibrate or retrain lose less at four bits. Our quantized values match
+# torchao's byte for byte, and the products are simulated in float32.
 #
 # .. dropdown:: Try this: round MXFP4's scales up
 #
 #    Give the last trial ``{"scale_rounding": "up"}``. Nothing is clipped now,
-#    but with only eight sizes a larger scale turns more small values into
+#    but with only eight magnitudes a larger scale turns more small values into
 #    zeros. It stays well behind NVFP4.
 #
 # Sources: torchao's `MX formats

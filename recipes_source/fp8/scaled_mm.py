@@ -2,14 +2,12 @@
 Multiply in FP8 with torch._scaled_mm
 =====================================
 
-``torch._scaled_mm`` is PyTorch's door to the FP8 tensor cores, and it is
-particular about what it lets through. This recipe calls it correctly, meets
-its usual refusals on a laptop and mends them, and works out the size below
-which FP8 is *slower* than bf16.
+``torch._scaled_mm`` multiplies matrices on the FP8 tensor cores, and has
+strict rules for its arguments. This recipe calls it correctly, reproduces and
+fixes its usual errors on a laptop, and works out the size below which FP8 is
+*slower* than bf16.
 
-It runs on any CPU. On a GPU with FP8 (an L4, an H100 or newer) it also
-measures the speed-up. :doc:`What eight bits can hold </beginner/eight_bits>`
-explains scales.
+It runs on any CPU. On a GPU with FP8 it also measures the speed-up.
 """
 
 # sphinx_gallery_order = 1
@@ -20,6 +18,7 @@ explains scales.
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+from torch.utils.benchmark import Timer
 
 from perfrecipes import Label, Table, fp8, hardware, style
 
@@ -27,7 +26,6 @@ M, K, N = 32, 16 * 16, 16 * 8  # K and N are multiples of 16: see below
 
 style.use()
 torch.manual_seed(0)
-device = hardware.pick_device()
 x, w = torch.randn(M, K), torch.randn(N, K)  # w is laid out as in nn.Linear
 E4M3 = torch.float8_e4m3fn
 
@@ -60,38 +58,22 @@ print(f"tensorwise error: {error(y):.1%}")
 # %%
 # A scale for each row
 # --------------------
-# A factor that is constant along the sum can come out of it:
-#
-# .. math::
-#
-#    y_{ij} = \sum_k (s_i\,x_{ik})(t_j\,w_{jk}) = s_i\,t_j \sum_k
-#    x_{ik}\,w_{jk}
-#
-# So each row of ``x`` and of ``w`` may have its own scale at almost no cost.
-# On a GPU you pass them with the shapes ``(M, 1)`` and ``(1, N)``, as in
-# ``torch._scaled_mm(x8, w8.T, x_scale, w_scale.T, out_dtype=torch.bfloat16)``.
-# Here we apply them by hand, which shows that the kernel need only scale its
-# output.
+# A factor that is constant along the sum can come out of it. So each row of
+# ``x`` and of ``w`` may have its own scale, and the kernel need only scale its
+# output. On a GPU you pass them with the shapes ``(M, 1)`` and ``(1, N)``.
+# Here we apply them by hand, and ``fp8.matmul`` agrees.
 
 (x8, x_scale), (w8, w_scale) = to_fp8(x, 1), to_fp8(w, 1)
 one = torch.ones(())
 raw = torch._scaled_mm(x8, w8.T, one, one, out_dtype=torch.float32)
 by_hand = raw * x_scale * w_scale.T
-
-rows = []
-for scaling in ("tensorwise", "rowwise", "blockwise"):
-    qx, qw = fp8.quantize(x, scaling), fp8.quantize(w, scaling)
-    product = fp8.matmul(qx, qw)
-    assert scaling != "rowwise" or torch.allclose(product, by_hand, atol=1e-2)
-    rows.append([scaling, qw.scale.numel(), f"{error(product):.1%}"])
-Table(
-    ["scaling", "scales of w", "error"], rows, label=Label.measured("the CPU")
-)
+qx, qw = fp8.quantize(x, "rowwise"), fp8.quantize(w, "rowwise")
+assert torch.allclose(fp8.matmul(qx, qw), by_hand, atol=1e-2)
+print(f"rowwise error: {error(by_hand):.1%}")
 
 # %%
-# On well-behaved data the three are alike, since the error comes from the
-# three fraction bits. More scales are insurance against outliers. Blockwise
-# scales change *along* the sum, so they need another kernel.
+# On well-behaved data the two errors are alike, since they come from the three
+# fraction bits. More scales help only with outliers.
 #
 # The trap: it ran on my laptop
 # -----------------------------
@@ -110,37 +92,25 @@ except RuntimeError as refusal:
     print(refusal)
 
 # %%
-# The tensor cores want K to be the fastest dimension of *both* operands. An
-# ``nn.Linear`` weight is already stored that way, so pass ``w.T`` and leave it
-# alone.
+# The tensor cores need K, the dimension that is summed over, to have stride 1
+# in *both* operands. An ``nn.Linear`` weight is already stored that way, so
+# pass ``w.T`` and leave it alone.
 #
 # ``meta`` stops at the first fault, and misses some. ``fp8.preflight`` lists
 # them all, for a GPU that you name. Here is a layer with four.
 
 a, a_scale = to_fp8(torch.randn(8, 100), 1)
 b, b_scale = to_fp8(torch.randn(48, 100), 1)
-faults = fp8.preflight(
-    a, b.T.contiguous(), a_scale, b_scale, gpu="H100", out_dtype=None
-)
+arguments = a, b.T.contiguous(), a_scale, b_scale
+faults = fp8.preflight(*arguments, gpu="H100", out_dtype=None)
 assert len(faults) == 4
 faults
 
 # %%
 # Zeros add nothing to a sum, so padding K changes no result. ``fp8.matmul``
-# does these repairs for you. No repair helps a GPU that lacks the hardware.
-
-
-def pad(t):
-    padded = torch.nn.functional.pad(t.view(torch.uint8), (0, 12))
-    return padded.view(E4M3)
-
-
-mended = pad(a), pad(b).T, a_scale, b_scale.T
-for gpu in ("T4", "A100", "L4", "H100", "B200"):
-    codes = [finding.code for finding in fp8.preflight(*mended, gpu=gpu)]
-    print(f"{gpu:5}", *codes or ["should run"])
-
-# %%
+# does these repairs for you. No repair helps a T4 or an A100, which have no
+# FP8.
+#
 # When does FP8 win?
 # ------------------
 # FP8 doubles the peak arithmetic and halves the weight's bytes, so 2× is about
@@ -149,14 +119,11 @@ for gpu in ("T4", "A100", "L4", "H100", "B200"):
 # a :doc:`roofline </beginner/timing>`, for an H100. Real kernels reach about
 # 70% of its peak arithmetic, and 90% of its bandwidth.
 
-GPU = hardware.gpu("H100")  # name your own
-KERNEL = 5e-6  # seconds
-assumed = Label.modelled(
-    f"the peaks of the {GPU.name}, and {KERNEL * 1e6:g} µs a kernel"
-)
+KERNEL = 5e-6  # seconds for the smallest kernel
 
 
-def speedup(m, side, gpu=GPU):
+def speedup(m, side, name="H100"):
+    gpu = hardware.gpu(name)
     flops, bandwidth = 0.7 * gpu.half_flops, 0.9 * gpu.bandwidth
 
     def seconds(width):  # of one product, with operands this many bytes wide
@@ -170,20 +137,54 @@ def speedup(m, side, gpu=GPU):
 
 sides, BATCHES = np.arange(256, 16385, 16), (1, 512, 8192)
 assert speedup(1, 256) < 1 < speedup(8192, 16384) < 2
+assumed = Label.modelled("an H100's peaks, and 5 µs a kernel")
 rows = [[m, sides[speedup(m, sides) > 1].min()] for m in BATCHES]
 Table(["tokens (M)", "least width at which FP8 wins"], rows, label=assumed)
 
 # %%
-# On a GPU with FP8, these functions measure the same ratio. They replay each
-# side as a CUDA graph, since the model knows nothing of Python's overhead.
+# Where the formula is wrong
+# --------------------------
+# NVIDIA's aiconfigurator project timed vLLM's FP8 and bfloat16 layers on an
+# H100 and a B200. Lay those recordings over our curves, as dots.
 
-from torch.utils.benchmark import Timer
+figure, axes = plt.subplots(1, 2, sharey=True)
+for ax, name in zip(axes, ("H100", "B200"), strict=True):
+    timings = fp8.recorded_timings(name)
+    seconds = {row[:4]: row[4] for row in timings.rows} if timings else {}
+    for m, line in zip(BATCHES, (":", "--", "-"), strict=True):
+        (curve,) = ax.semilogx(sides, speedup(m, sides, name), line, label=m)
+        dots = {
+            n: seconds["bfloat16", m, n, k] / eight
+            for (kind, rows, n, k), eight in seconds.items()
+            if (kind, rows, n) == ("fp8", m, k) and 256 <= n <= 16384
+        }
+        ax.plot(list(dots), list(dots.values()), ".", c=curve.get_color())
+    ax.axhspan(0, 1, color=style.RED, alpha=0.08)
+    ax.set(title=name, xlabel="layer width, K = N", ylim=(0, 2.3))
+    ax.set_xticks(ticks := [300, 1000, 3000, 10000], map(str, ticks))
+axes[0].set_ylabel("speed against bf16")
+axes[0].legend(loc="upper left", title="tokens")
+recorded = Label.recorded("NVIDIA (dots)", "each GPU; the lines are modelled")
+style.stamp(figure, recorded if timings else assumed)
+
+# %%
+# In the red region, FP8 is slower. Every curve starts there: a small product
+# costs one kernel's overhead, and FP8 pays it twice. With many tokens a curve
+# climbs out because of the faster arithmetic. With one token, as in decoding,
+# it does so because half as many bytes of weights are read.
+#
+# The curves have the right shape, and are too hopeful. On the H100 they are
+# close for one token. With many tokens FP8 starts to win only at a width of
+# about 3,000, where we said 1,000. On the B200 these kernels win later still,
+# and not steadily. So time your own layers before you convert them.
+#
+# On a GPU with FP8, this cell measures the ratio. It runs the products as CUDA
+# graphs, since our formula leaves out Python's overhead.
 
 
 def replay_seconds(fn):
     fn()  # compiles the quantizer
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(10):
             fn()
     return Timer("graph.replay()", globals={"graph": graph}).timeit(5).median
@@ -196,80 +197,20 @@ def measure(m, side):
     return replay_seconds(lambda: x @ w.T) / eight
 
 
-# %%
-# The lines are the model. Dots appear only if they were measured, which takes
-# an NVIDIA GPU with FP8. Anywhere else ``fp8.matmul`` would use float32.
-
 # sphinx_gallery_output_varies = True
-probe = fp8.quantize(w.to(device))
-choice = fp8.choose_backend(probe, probe)
-has_fp8 = choice.backend != "reference"
-if not has_fp8:
+probe = fp8.quantize(w.to(device := hardware.pick_device()))
+if (choice := fp8.choose_backend(probe, probe)).backend == "reference":
     print(f"Not run: the measurement, since {choice.reason}.")
-tried = [512, 1024, 2048, 4096, 8192] if has_fp8 else []
-
-fig, ax = plt.subplots()
-for m, line in zip(BATCHES, (":", "--", "-"), strict=True):
-    (curve,) = ax.semilogx(sides, speedup(m, sides), line, label=f"M = {m:,}")
-    ax.plot(tried, [measure(m, s) for s in tried], "o", c=curve.get_color())
-assert speedup(BATCHES[-1], sides).max() < 2
-ax.axhspan(0, 1, color=style.RED, alpha=0.08)
-ticks = 2 ** np.arange(8, 15)
-ax.set_xticks(ticks, map("{:,}".format, ticks))
-ax.minorticks_off()
-ax.set(xlabel="layer width, K = N", ylabel="speed against bf16", ylim=0)
-dots = f"; dots measured on {hardware.describe(device)}" if has_fp8 else ""
-ax.set_title(f"FP8 loses on small layers{dots}")
-ax.legend(loc="upper left")
-style.stamp(fig, assumed)
+else:
+    assert error(fp8.matmul(fp8.quantize(x.to(device)), probe).cpu()) < 0.06
+    rows = [[m, measure(m, 1024), measure(m, 8192)] for m in BATCHES]
+    here = Label.measured(hardware.describe(device))
+    print(Table(["tokens", "width 1,024", "width 8,192"], rows, label=here))
 
 # %%
-# In the red region, FP8 is slower. Every curve starts there: a small product
-# costs one kernel's overhead, and FP8 pays it twice. A curve climbs out once
-# the product dominates. With many tokens that is because of arithmetic. With
-# one token, as in decoding, it is because half as many weight bytes are read,
-# and it takes a wider layer.
-#
-# Where the model is wrong
-# ------------------------
-# NVIDIA's aiconfigurator project timed vLLM's FP8 and bfloat16 layers on an
-# H100 and a B200. Lay those recordings over the model, as dots.
-
-figure, axes = plt.subplots(1, 2, sharey=True)
-for ax, name in zip(axes, ("H100", "B200"), strict=True):
-    timings = fp8.recorded_timings(name)
-    seconds = {row[:4]: row[4] for row in timings.rows} if timings else {}
-    for m, line in zip(BATCHES, (":", "--", "-"), strict=True):
-        modelled = speedup(m, sides, hardware.gpu(name))
-        (curve,) = ax.semilogx(sides, modelled, line, label=f"M = {m:,}")
-        dots = {
-            n: seconds["bfloat16", m, n, k] / eight
-            for (kind, rows, n, k), eight in seconds.items()
-            if (kind, rows, n) == ("fp8", m, k) and 256 <= n <= 16384
-        }
-        ax.plot(list(dots), list(dots.values()), ".", c=curve.get_color())
-    ax.axhspan(0, 1, color=style.RED, alpha=0.08)
-    ax.set(title=name, xlabel="layer width, K = N", ylim=(0, 2.3))
-axes[0].set_ylabel("speed against bf16")
-axes[0].legend(loc="upper left")
-recorded = Label.recorded("NVIDIA (dots)", "each GPU; the lines are modelled")
-style.stamp(figure, recorded if timings else assumed)
-
-# %%
-# The model has the right shape, and is too hopeful. On the H100 it is close
-# for one token, and for the widest layers, a few of which even pass 2×. With
-# many tokens FP8 starts to win only at a width of about 3,000, where the model
-# says 1,000, and narrow layers lose far more than half. Quantizing the input
-# must cost more there than the one pass over memory that we allowed.
-#
-# On the B200 these kernels win later still, and not steadily. A roofline says
-# what the hardware allows, and not what a library has achieved. Time your own
-# layers before you convert them.
-#
 # On your own model
 # -----------------
-# Quantize a layer's weight once, and its input at each call. ``fp8.matmul``
-# picks a back end that your device can run, and pads what needs it.
+# Quantize a layer's weight once, and its input at each call.
 
 import torch
 
@@ -283,8 +224,7 @@ print(f"error: {(out - exact).norm() / exact.norm():.0%}")
 print(fp8.choose_backend(fp8.quantize(batch), qw))
 
 # %%
-# The last line names the back end and the reason. Move ``layer`` and ``batch``
-# to your GPU to see what it would run there.
+# The last line names the back end that ran, and the reason.
 #
 # Takeaways
 # ---------

@@ -5,7 +5,8 @@ Ship a model in FP8
 FP8 halves a model's weights, and on a recent GPU it can nearly double the
 speed of its products. This recipe takes SmolLM2-135M-Instruct all the way:
 audit it, convert it, save a checkpoint, load that with transformers alone, and
-generate. Then it does the same in torchao's words.
+generate. Then it converts the model with torchao, PyTorch's quantization
+library.
 
 It needs no GPU. It needs ``transformers``, ``accelerate``,
 ``compressed-tensors`` and ``torchao``, and downloads the model (270 MB). With
@@ -16,13 +17,16 @@ no network, a small random model stands in.
 # sphinx_gallery_vary = "NEW_TOKENS = 1"
 # sphinx_gallery_vary = "NEW_TOKENS = 24"
 # sphinx_gallery_try = "SCALING = 'tensorwise'"
+import contextlib
 import copy
-import math
+import io
 import tempfile
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import torch
 import transformers
+from safetensors import safe_open
 from torchao.quantization import (
     Float8DynamicActivationFloat8WeightConfig,
     Float8WeightOnlyConfig,
@@ -30,7 +34,7 @@ from torchao.quantization import (
     quantize_,
 )
 
-from perfrecipes import Table, fp8
+from perfrecipes import Table, fp8, style
 
 SCALING, NEW_TOKENS = "rowwise", 16
 TEXTS = [
@@ -67,8 +71,9 @@ report
 # Predict the size
 # ----------------
 # Each audited weight goes from two bytes in bfloat16 to one. The rest, chiefly
-# the embedding table, stays as it is. So a model shrinks by half of the share
-# that the audit covers, and a small model by much less than half.
+# the embedding table, stays as it is. So if the audit covers 80% of the
+# parameters, the model shrinks by 40%. A larger model shrinks more, since less
+# of it is embedding table.
 
 
 def megabytes(model):
@@ -97,35 +102,35 @@ def kl_by_token(changed):
 
 kl = {"fp8.convert": kl_by_token(model)}
 audited = fp8.audit(original, batch, scalings=SCALING, skip=keep)
-assert math.isclose(
-    kl["fp8.convert"].mean(), audited.outputs[SCALING].kl, rel_tol=0.01
-)
+assert abs(kl["fp8.convert"].mean() / audited.outputs[SCALING].kl - 1) < 0.01
 
 # %%
 # Save it, and load it without us
 # -------------------------------
 # ``fp8.save`` writes the *compressed-tensors* format, here into a new folder
-# whose name starts with ``fp8_model_``. A weight is two tensors in the file.
-# The model's own ``save_pretrained`` knows nothing of scales, so it refuses.
-
-from safetensors import safe_open
+# whose name starts with ``fp8_model_``. A weight is two tensors in the file,
+# which we can make by hand: divide it by a scale that brings its largest value
+# to 448, and cast it. The model's own ``save_pretrained`` knows nothing of
+# scales, so it refuses.
 
 folder = tempfile.mkdtemp(prefix="fp8_model_", dir=".")
 fp8.save(model, folder)
 tokenizer.save_pretrained(folder)
 
+name = "model.layers.0.mlp.up_proj.weight"
+weight = original.get_parameter(name).detach()
+scale = weight.abs().amax(1 if SCALING == "rowwise" else (), True) / 448
+data = (weight / scale).to(torch.float8_e4m3fn)
 with safe_open(Path(folder, "model.safetensors"), "pt") as file:
-    for part in ("weight", "weight_scale"):
-        name = f"model.layers.0.mlp.up_proj.{part}"
-        print(name, file.get_tensor(name).dtype)
+    for key, by_hand in (name, data), (f"{name}_scale", scale):
+        assert torch.allclose(file.get_tensor(key).float(), by_hand.float())
+        print(key, file.get_tensor(key).dtype)
 
 # %%
-# Whoever serves the model needs only transformers and compressed-tensors.
-# vLLM reads the same format. It joins the query, key and value layers into
-# one product, so ``fp8.convert`` keeps all three if you keep one.
-
-import contextlib
-import io
+# Whoever serves the model needs only transformers and compressed-tensors. vLLM
+# reads the same format. It joins the query, key and value layers into one
+# product. So if you keep one in high precision, ``fp8.convert`` keeps all
+# three.
 
 with contextlib.redirect_stderr(io.StringIO()):  # its progress bars
     served = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -154,22 +159,18 @@ Table(["model", "The valley was mapped by…"], rows, label=label)
 # any rounding can swap them, and all that follows differs. If they agree, that
 # proves little more. Compare the predictions at every position of one text.
 #
-# The same in torchao's words
-# ---------------------------
-# torchao is PyTorch's own library for this, with tuned kernels. Its
-# ``quantize_`` takes a config and a filter, and the audit gives the filter.
-# The config that also rounds the inputs needs a GPU with FP8, so anywhere else
-# we take the one that rounds only the weights.
+# The same with torchao
+# ---------------------
+# torchao has tuned kernels. Its ``quantize_`` takes a config and a filter, and
+# the audit gives the filter. The config that also rounds the inputs needs a
+# GPU with FP8, so anywhere else we take the one that rounds only the weights.
 
-has_fp8 = torch.cuda.is_available() and (
-    torch.cuda.get_device_capability() >= (8, 9)
-)
 theirs = copy.deepcopy(original)
 weights_only = Float8WeightOnlyConfig()
 quantize_(theirs, weights_only, report.torchao_filter(SCALING))
 kl["torchao, weights only"] = kl_by_token(theirs)
 
-if has_fp8:
+if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9):
     both = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow())
     on_gpu = copy.deepcopy(original).to("cuda", torch.bfloat16)
     quantize_(on_gpu, both, report.torchao_filter(SCALING))
@@ -177,10 +178,6 @@ if has_fp8:
 
 # %%
 # Here is the KL at each position, for all three.
-
-import matplotlib.pyplot as plt
-
-from perfrecipes import style
 
 style.use()
 figure, ax = plt.subplots()
@@ -193,17 +190,19 @@ ax.legend()
 style.stamp(figure, label)
 
 # %%
-# The reloaded model's curve follows ours, though not point for point, since
-# the last bit of a sum can tip a later rounding. Rounding only the weights
-# does less harm. It saves the same memory, but gets no FP8 arithmetic, so it
-# suits decoding, where reading the weights is the cost.
+# The reloaded model's curve is close to ``fp8.convert``'s. It is not equal,
+# since a tiny difference in one sum can change how a later value rounds.
+# Rounding only the weights does less harm. It saves the same memory, but gets
+# no FP8 arithmetic, so it suits decoding, where reading the weights is the
+# cost.
 #
 # On your own model
 # -----------------
 # Replace the model and the inputs. A list of batches works too. The KL is
 # measured on those inputs, with FP8 simulated. ``fp8.load`` reads the folder
-# back, and also reads checkpoints in DeepSeek's style.
+# back, and also reads blockwise checkpoints such as DeepSeek's.
 
+# sphinx_gallery_output_varies = True
 import tempfile
 
 import torch
@@ -215,10 +214,11 @@ torch.manual_seed(0)
 mine = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
 report = fp8.audit(mine, torch.randn(128, 64), scalings="rowwise")
 fp8.convert(mine, "rowwise", keep=report.keep["rowwise"])
-fp8.save(mine, tempfile.mkdtemp(prefix="fp8_model_", dir="."))
+folder = tempfile.mkdtemp(prefix="fp8_model_", dir=".")
+fp8.save(mine, folder)
 print("kept in high precision:", report.keep["rowwise"])
 print(f"KL with every layer in FP8: {report.outputs['rowwise'].kl:.0e}")
-print(mine)
+print(mine, f"Saved in {folder}", sep="\n")
 
 # %%
 # Takeaways

@@ -1,11 +1,12 @@
 """
-What a tensor core really adds
-==============================
+How a tensor core sums FP8 products
+===================================
 
 An FP8 product is said to be summed in float32. On an H100 or an L40S it is
-not: the tensor core keeps only 13 bits of fraction, where float32 has 23, and
-cuts off the rest. This recipe reproduces that to the bit, shows how the error
-grows with the length of the sum, and explains what ``use_fast_accum`` trades.
+not: the *tensor core*, the GPU's matrix unit, keeps only 13 bits of fraction,
+where float32 has 23, and cuts off the rest. This recipe reproduces that to the
+bit, shows how the error grows with the length of the sum, and explains what
+``use_fast_accum`` trades.
 
 It needs no GPU. The recorded results are a download of 3 MB.
 """
@@ -29,27 +30,39 @@ modelled = Label.modelled("the rule that matches recorded results")
 # %%
 # Predict: when is a 1 lost?
 # --------------------------
-# The tensor core takes 32 products and the running sum. It shifts them all to
-# the exponent of the largest, drops whatever lies more than 13 bits below
-# that, and adds. So beside :math:`2^{13}` a product of 1 should still count,
-# and beside :math:`2^{14}` it should vanish, however many there are.
+# One instruction of an H100 multiplies 32 pairs of numbers, and adds these
+# products to a running sum. It first shifts them all to the exponent of the
+# largest, drops whatever lies more than 13 bits below that, and adds. So
+# beside :math:`2^{13}` a product of 1 should still count, and beside
+# :math:`2^{14}` it should vanish, however many there are.
+
+
+def by_hand(a, b, c):
+    terms = torch.cat([a.double() * b.double(), c.double()[None]])
+    last_bit = 2 ** (terms.abs().max().log2().floor() - 13)
+    return ((terms / last_bit).trunc() * last_bit).sum()
+
 
 ones, rows = torch.ones(32).to(E4M3), []
 for start in (2.0**13, 2.0**14):
     c = torch.tensor(start)
     sums = [fp8.tensor_core_dot(ones, ones, c, gpu) for gpu in GPUS]
+    assert sums[1] == by_hand(ones, ones, c)
     rows.append([int(start), *(int(total - start) for total in sums)])
 assert rows == [[2**13, 32, 32, 32], [2**14, 0, 0, 32]]
 Table(["running sum", *GPUS], rows, "What 32 ones add to it", modelled)
 
 # %%
 # Float32 would add all 32 in both rows, and a B200 does.
+# ``fp8.tensor_core_dot`` has two more details than our function: it takes a
+# product's exponent to be the sum of its factors', and it cuts the result off
+# at 13 bits too.
 #
 # Check it against real GPUs
 # --------------------------
 # Khattak and Mikaitis recorded 5,000 dot products on each of these GPUs. Count
-# the results that are equal in every bit: to our model, and to the exact sum
-# rounded once to float32.
+# how many match ``fp8.tensor_core_dot`` bit for bit, and how many match the
+# exact sum, rounded once to float32.
 
 # sphinx_gallery_output_varies = True
 rows = []
@@ -63,7 +76,7 @@ for gpu in GPUS:
 if not rows:
     print("Not run: the comparison, since the recording is out of reach.")
 label = Label.recorded("Khattak and Mikaitis", "those GPUs")
-Table(["GPU", "the model", "the exact sum"], rows, "Equal, of 5,000", label)
+Table(["GPU", "simulated", "the exact sum"], rows, "Equal, of 5,000", label)
 
 # %%
 # The error against K
@@ -122,8 +135,9 @@ style.stamp(figure, modelled)
 # stays small, and the accumulator's error is far below that of rounding the
 # operands to FP8. Fast accumulation looks free.
 #
-# On the right all the products are positive. Now the errors of rounding cancel
-# as K grows, while cutting off always errs toward zero, and never cancels.
+# On the right all the products are positive. Now the errors from rounding the
+# operands cancel as K grows. The accumulator's do not, since dropping bits
+# always makes the sum smaller.
 
 mixed, positive = (by_length[-1] for by_length in found.values())
 assert positive["fast accumulation"] >= positive["promoted"]
@@ -159,14 +173,16 @@ print(f"fast accumulation costs {(on_gpu - exact).norm() / exact.norm():.2%}")
 # %%
 # Takeaways
 # ---------
-# - The FP8 tensor cores of Ada and Hopper keep 13 bits, and cut off the rest.
+# - The FP8 tensor cores of Ada (L40S) and Hopper (H100) keep 13 bits, and cut
+#   off the rest.
 # - The error grows with K, and fastest when the products share a sign.
 # - Fast accumulation is usually safe for a forward pass. Keep promotion for
 #   gradients and for very long sums.
 #
 # The recordings are of single instructions in e4m3. They say nothing of the
 # order in which a library sums its tiles, or how often it promotes, so a real
-# product's last bits may differ. ``make gpu-check`` compares the two.
+# product's last bits may differ. On a GPU, this project's ``make gpu-check``
+# compares a real product with the simulation.
 #
 # .. dropdown:: Try this: the same on a B200
 #

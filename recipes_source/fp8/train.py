@@ -41,11 +41,33 @@ untrained = LlamaForCausalLM(config)
 label = Label.measured("a small Llama, with FP8 simulated")
 
 # %%
-# A language with a known best loss
-# ---------------------------------
-# In our language each word is followed by one of four others, at random. A
-# model that has learnt it can do no better than a loss of about
-# :math:`\ln 4`.
+# One layer's three products
+# --------------------------
+# A layer computes ``y = x @ w.T``. Given ``g``, the gradient of ``y``, its
+# backward pass computes ``g @ w`` for the input and ``g.T @ x`` for the
+# weight. So three tensors are cast: ``x`` and ``w`` to e4m3, and ``g`` to
+# e5m2, which has the wider range. Each is first scaled to fill its format.
+
+
+def cast(t, dtype=torch.float8_e4m3fn):
+    factor = torch.finfo(dtype).max / t.abs().max()
+    return (t * factor).to(dtype).float() / factor
+
+
+layer = torch.nn.Linear(64, 32, bias=False)
+x, g = torch.randn(128, 64, requires_grad=True), 1e-6 * torch.randn(128, 32)
+x8, w8, g8 = cast(x), cast(layer.weight), cast(g, torch.float8_e5m2)
+by_hand = x8 @ w8.T, g8 @ w8, g8.T @ x8
+
+y = fp8.convert(torch.nn.Sequential(layer), "tensorwise", training=True)(x)
+found = y, *torch.autograd.grad(y, [x, layer.weight], g)
+for ours, theirs in zip(by_hand, found, strict=True):
+    assert (ours - theirs).norm() < 1e-4 * ours.norm()
+
+# %%
+# ``fp8.convert`` makes the same casts in every layer of a model. We train one
+# on a language in which each word is followed by one of four others, at
+# random. So no model can do better than a loss of about :math:`\ln 4`.
 
 successors = torch.stack([torch.randperm(WORDS) for _ in range(CHOICES)], 1)
 
@@ -61,23 +83,16 @@ def sample():
 batches = [sample() for _ in range(STEPS)]
 
 # %%
-# Predict: do the gradients fit?
-# ------------------------------
+# Why the scales are needed
+# -------------------------
 # The loss is a mean over the tokens, so each token's gradient is divided by
-# their number. Gradients are usually cast to e5m2, the format with the wider
-# range. Whatever is under half of its smallest number becomes zero.
+# their number. It shrinks again each time that the backward pass multiplies it
+# by a small weight. e5m2 holds nothing below :math:`2^{-16}`. Look at the
+# gradient that arrives at one layer's output:
 
 E5M2 = torch.finfo(torch.float8_e5m2)
 smallest = E5M2.smallest_normal * E5M2.eps
 assert smallest == 2**-16
-print(f"e5m2 holds nothing below {smallest:.1e}")
-print(f"a token's share of the loss is {1 / (BATCH * LENGTH):.1e}")
-
-# %%
-# That leaves a factor of about a hundred, and each small weight on the way
-# back spends some of it. A real batch has a thousand times as many tokens.
-# Look at the gradient that arrives at one layer's output:
-
 model, arrived = copy.deepcopy(untrained), []
 layer = model.model.layers[0].mlp.up_proj
 layer.register_full_backward_hook(lambda _, __, out: arrived.append(out[0]))
@@ -100,16 +115,14 @@ style.stamp(figure, label)
 # scale slides the whole heap to the right, until its largest element is the
 # format's largest, and then it fits with room to spare.
 #
-# Given a loss, the audit measures this for every layer, with the error of both
-# gradients in decibels. Zero decibels means that nothing is left.
+# Given a loss, ``fp8.audit`` checks every layer. It gives the signal-to-noise
+# ratio of the input's and the weight's gradients. Zero means that nothing is
+# left.
 
 # sphinx_gallery_output_varies = True
 SCALINGS = ["unscaled", "tensorwise", "rowwise"]
 report = fp8.audit(
-    untrained,
-    batches[0],
-    scalings=SCALINGS,
-    loss=lambda output: output.loss,
+    untrained, batches[0], scalings=SCALINGS, loss=lambda output: output.loss
 )
 worst = {name: report.gradients(name).rows[0] for name in SCALINGS}
 assert worst["unscaled"][3] > 0.5 > worst["tensorwise"][3]
@@ -122,14 +135,15 @@ Table(
 )
 
 # %%
-# Rowwise does best. With a scale for each row, the range of e4m3 is enough, so
-# it casts gradients to that format and gains a bit of precision.
+# Rowwise does best. With a scale for each row, e4m3's range is enough. So it
+# casts gradients to e4m3, which has one more bit of precision.
 #
 # Train
 # -----
 # With ``training=True``, ``fp8.convert`` keeps each weight in high precision,
-# since an update is far smaller than a step of FP8. It casts the operands of
-# each product afresh. The optimizer and the loop do not change.
+# since an update is far smaller than the gap between two FP8 values. It casts
+# the operands of each product afresh. The optimizer and the loop do not
+# change.
 
 
 def train(scaling=None):
@@ -143,33 +157,27 @@ def train(scaling=None):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return torch.tensor(losses), model
+    return losses
 
 
 runs = {"float32": train()} | {name: train(name) for name in SCALINGS}
 
 figure, ax = plt.subplots()
-for (name, (losses, _)), line in zip(
-    runs.items(), ("-", "-.", "--", ":"), strict=True
-):
-    ax.plot(losses, line, label=name)
-ax.axhline(
-    math.log(CHOICES), color=style.GREY, lw=1, label="the best possible"
-)
+for name, line in zip(runs, ("-", "-.", "--", ":"), strict=True):
+    ax.plot(runs[name], line, label=name)
+ax.axhline(math.log(CHOICES), c=style.GREY, lw=1, label="the best possible")
 ax.set(xlabel="step", ylabel="loss")
-ax.set_title("FP8 with scales follows float32")
+ax.set_title("The loss looks the same with and without scales")
 ax.legend()
 style.stamp(figure, label)
 
 # %%
-# The two scaled runs lie on top of float32.
-#
 # The trap: the loss looks fine
 # -----------------------------
-# The unscaled run learns too, so its curve gives no warning. That is because
-# the embeddings and the head stay in high precision, and this language is easy
-# enough for them alone. Ask what the attention is being taught: how far does a
-# query projection's first gradient agree with the true one?
+# All three FP8 runs lie on top of float32, even the unscaled one. That is
+# because the embeddings and the head stay in high precision, and this language
+# is easy enough for them alone. Ask what the attention is being taught: how
+# far does a query projection's first gradient agree with the true one?
 
 
 def first_gradient(scaling=None):
@@ -182,14 +190,10 @@ def first_gradient(scaling=None):
 
 # sphinx_gallery_output_varies = True
 true = first_gradient()
-rows = [
-    [
-        name,
-        float(runs[name][0][-5:].mean()),
-        float(torch.cosine_similarity(first_gradient(name), true, 0)),
-    ]
-    for name in SCALINGS
-]
+rows = []
+for name in SCALINGS:
+    cosine = torch.cosine_similarity(first_gradient(name), true, 0)
+    rows.append([name, sum(runs[name][-5:]) / 5, float(cosine)])
 assert rows[0][2] < 0.9 < rows[2][2]
 Table(["scaling", "final loss", "cosine with float32"], rows, label=label)
 
@@ -231,16 +235,16 @@ for name, of_input, of_weight, _ in report.gradients("rowwise").rows:
 # - To ship the trained model, convert it again without ``training=True``, and
 #   :doc:`save it <ship_a_model>`.
 #
-# The casts are those of torchao's two recipes, and give its gradients. For
+# Our tensorwise and rowwise casts give the same gradients as torchao's. For
 # speed on a GPU, use ``torchao.float8.convert_to_float8_training`` under
 # ``torch.compile``, with ``report.torchao_filter()``. Only wide layers gain:
 # see :doc:`Multiply in FP8 <scaled_mm>`.
 #
 # .. dropdown:: Try this: a larger batch
 #
-#    Set ``BATCH = 64``. The red heap moves to the left, and the unscaled run
-#    loses still more. The scaled runs do not care, since their scales move
-#    with it.
+#    Set ``BATCH = 64``. The red heap moves to the left, and more of the
+#    unscaled run's gradient becomes zero. The scaled runs do not care, since
+#    their scales move with it.
 #
 # Sources: torchao's `float8 training
 # <https://github.com/pytorch/ao/tree/main/torchao/float8>`_.

@@ -4,11 +4,10 @@ Write an FP8 kernel in Triton, and check it without a GPU
 
 A kernel can give the right answer and never touch the FP8 tensor cores that
 you wrote it for. This recipe writes an FP8 matrix product, checks its numbers
-on a CPU, then compiles it for three GPUs and reads the machine code. That
-finds two slow tile sizes that no test of the numbers would.
+on a CPU, and reads its machine code for three GPUs. That finds two slow tile
+sizes.
 
-It needs Triton, which runs on Linux, and no GPU. Without Triton, it says so
-and skips the cells that run or compile the kernel.
+It needs Triton, which runs on Linux, and no GPU.
 """
 
 # sphinx_gallery_order = 2
@@ -33,7 +32,6 @@ except ImportError:
     print("Triton is not installed: the kernel is shown, but not run.")
 
 M, N, K = 150, 208, 272
-
 style.use()
 
 # %%
@@ -75,24 +73,8 @@ def launch(jitted, qx, qw, bm=64, bn=64):
 
 
 # %%
-# No tile divides our sizes, on purpose. Draw the grid that ``launch`` starts.
-
-fig, ax = plt.subplots()
-ax.add_patch(plt.Rectangle((0, 0), N, M, color=style.SKY, alpha=0.5))
-for top in range(0, M, 64):
-    for left in range(0, N, 64):
-        ax.add_patch(plt.Rectangle((left, top), 64, 64, fill=False))
-        name = f"{top // 64}, {left // 64}"
-        ax.text(left + 32, top + 32, name, ha="center", va="center")
-ax.set(xlabel="column of the output", ylabel="row", aspect="equal")
-ax.set(xlim=(-2, left + 66), ylim=(top + 66, -2), title="One program a tile")
-ax.grid(False)
-style.stamp(fig, Label.modelled(f"64 × 64 tiles on a {M} × {N} output"))
-
-# %%
-# Blue is the output, and each square is a program, with its two ids. White
-# inside a square is what the masks switch off: without them, the programs on
-# the edge would write into the next row, or into some other tensor.
+# We chose sizes that are not multiples of the tile. Without the masks, the
+# programs on the edge would write into the next row, or into another tensor.
 #
 # Check the numbers
 # -----------------
@@ -114,9 +96,8 @@ if triton:
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = True
         interpreted = triton.jit(kernel)
-    for bm in (32, 64):
-        assert error(launch(interpreted, qx, qw, bm)) < 1e-4
-        print(f"tiles of {bm} rows match the reference")
+    assert all(error(launch(interpreted, qx, qw, m)) < 1e-4 for m in (32, 64))
+    print("tiles of 32 and of 64 rows match the reference")
 
 # %%
 # .. note::
@@ -128,9 +109,10 @@ if triton:
 #
 # The tile size that loses FP8
 # ----------------------------
-# Both heights are right. When decoding, M is small, so the shorter tile looks
-# the better one. Ask the compiler: it needs only the name of a GPU and the
-# types of the arguments, and Triton ships NVIDIA's disassembler.
+# Tiles of 32 and of 64 rows both give the right answer. When decoding, M is
+# small, so the shorter tile looks the better one. Ask the compiler: it needs
+# only the name of a GPU and the types of the arguments, and Triton ships
+# NVIDIA's disassembler.
 
 
 def machine_code(sm, bm, bn, warps=4):
@@ -168,17 +150,18 @@ Table(["GPU", "32 rows", "64 rows"], rows, "Multiplies with", compiled)
 # %%
 # An instruction with a Q multiplies FP8. ``HMMA`` multiplies FP16. On the two
 # newer GPUs the FP8 instruction needs 64 rows, so for a shorter tile Triton
-# converts both operands to FP16, with no warning. You still move half the
-# bytes, but you have lost the faster multiplier. The fix is to keep 64 rows,
+# converts both operands to FP16, with no warning. The kernel still reads half
+# as many bytes, but it multiplies at FP16's speed. The fix is to keep 64 rows,
 # and let the mask hide those that you do not have.
 #
 # The tile size that spills
 # -------------------------
 # So go large, since a large tile reuses more of what it loads? On an H100,
-# ``total`` lives in registers, shared out among the program's threads, 32 to a
-# warp. A thread has at most 255, and what does not fit *spills* to memory. A
-# 128 × 256 tile on 4 warps asks for 128 × 256 / (4 × 32) = 256 each. Predict
-# a spill there and nowhere else, and look for ``STL``, a store to the stack.
+# ``total`` is held in registers, divided among the program's threads. Threads
+# come in groups of 32, called *warps*. A thread has at most 255, and what does
+# not fit *spills* to memory. A 128 × 256 tile on 4 warps asks for 128 × 256 /
+# (4 × 32) = 256 each. Predict a spill there and nowhere else, and look for
+# ``STL``, a store to the stack.
 
 tiles = [(64, 64, 4), (128, 128, 4), (128, 256, 4), (128, 256, 8)]
 names = [f"{bm} × {bn}\n{warps} warps" for bm, bn, warps in tiles]
@@ -201,11 +184,10 @@ ax.legend(ncols=3, loc="upper left")
 style.stamp(fig, label)
 
 # %%
-# Blue is our arithmetic, and orange is what the compiler used, with pointers
-# and masks on top. In the third bar the tile alone crosses the line, so part
-# of it goes to memory and back. The fourth is the same tile on twice the
-# warps, and fits. Orange moves with Triton's version, so test for spills, and
-# not for a count.
+# Blue is our estimate for the tile. Orange is what the compiler used, with
+# pointers and masks, and it cannot pass the limit. The third tile needs one
+# register too many, and spills. On twice the warps it fits. The counts vary
+# with Triton's version, so test for spills.
 #
 # Run it for real
 # ---------------
@@ -227,13 +209,10 @@ else:
 # %%
 # On your own model
 # -----------------
-# To check a kernel of your own, give it to ``machine_code`` in place of
-# ``kernel``, with its own types and constants.
-#
-# For a linear layer, the library has this kernel with a bias, batched and
-# grouped forms, and tile sizes that passed both checks. Put in your own layer
-# and its input. ``backend="triton"`` needs a GPU with FP8, or a Python that
-# started with ``TRITON_INTERPRET=1``.
+# Give a kernel of your own to ``machine_code``, with its types and constants.
+# For a linear layer, the library has :doc:`this kernel </docs/fp8_kernels>`,
+# with tile sizes that passed both checks. ``backend="triton"`` needs a GPU
+# with FP8, or a Python that started with ``TRITON_INTERPRET=1``.
 
 import torch
 
@@ -244,20 +223,17 @@ layer = torch.nn.Linear(512, 384, device=device)
 inputs = torch.randn(32, 512, device=device)
 weight = fp8.quantize(layer.weight)  # once, ahead of time
 y = fp8.matmul(fp8.quantize(inputs), weight, backend=backend, bias=layer.bias)
-exact = layer(inputs).detach()
-print(f"{(y - exact).norm() / exact.norm():.0%} from float32")  # FP8 costs 4%
+print(f"{(y - layer(inputs)).norm() / y.norm():.0%} from float32")
 
 # %%
 # Takeaways
 # ---------
-# - Check the numbers in the interpreter, on sizes that no tile divides.
+# - Check the numbers in the interpreter, on sizes that leave partial tiles.
 # - Check the machine code as well: a Q in the multiply, and no ``STL``.
 # - From sm_90, keep 64 rows in a tile. When a tile spills, add warps.
 #
 # Neither check measures speed, and the interpreter cannot show a race. Its
-# casts down to FP8 and bfloat16 also round wrongly, which is why this kernel
-# writes float32. :doc:`The library's kernels </docs/fp8_kernels>` pass the
-# same two checks.
+# casts to FP8 and bfloat16 round wrongly, so this kernel writes float32.
 #
 # .. dropdown:: Try this: will a 256 × 256 tile fit on 8 warps?
 #

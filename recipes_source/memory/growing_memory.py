@@ -57,8 +57,9 @@ def as_it_is(kept, score):
 # -------
 # The score has a ``grad_fn``, the last node of its *autograd graph*. Each node
 # keeps the tensors that its gradient would need, until ``backward`` runs. For
-# the score it never does. So one number holds the GELU's input and its output,
-# and the model's output: 4 + 4 + 1 widths of float32 for each token.
+# the score it never does. So each score keeps three tensors alive: the GELU's
+# input, its output, and the model's output. That is (4 + 4 + 1) × ``WIDTH``
+# float32 values for each token.
 
 predicted = 9 * WIDTH * TOKENS * 4
 
@@ -98,8 +99,9 @@ leaking = snapshot(as_it_is)
 ax = leaking.plot()
 
 # %%
-# A healthy run is a row of equal hills. These stand on a staircase: each step
-# ends higher than it began. The finding measures the stairs.
+# A healthy run is a row of equal hills. Here each step ends with more memory
+# in use than it began with, which makes a staircase. ``findings()`` says how
+# much more.
 
 (finding,) = leaking.findings()
 assert finding.code == "growing" and abs(finding.cost - predicted) < 16
@@ -110,7 +112,7 @@ leaking.findings()
 # see what keeps them, so follow that line's result: here it goes into
 # ``kept``.
 #
-# A slow leak may hide among the hills of a short history. Then take two
+# Over a few steps, a slow leak may be too small to see. Then take two
 # snapshots, a long way apart, and subtract them.
 
 grew = memory.diff(snapshot(as_it_is, 3), leaking)
@@ -146,8 +148,8 @@ print(mended.findings(), *mended.notes, sep="\n")
 #
 # On your own model
 # -----------------
-# Run at least four steps inside the block. On a GPU it writes a snapshot under
-# a name that is not taken, and with none it does nothing.
+# Run at least four steps inside the block. On a GPU it writes a snapshot, and
+# never overwrites a file. Without a GPU it does nothing.
 
 # sphinx_gallery_output_varies = True
 import tempfile

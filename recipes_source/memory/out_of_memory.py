@@ -36,8 +36,8 @@ but unallocated. If reserved but unallocated memory is large try setting
 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation."""
 
 # %%
-# The request is only the last straw. Divide the card into three parts, and see
-# which is too large.
+# The 216 MiB that failed are rarely the cause. Split the memory in use into
+# three parts, and see which is too large.
 
 total, free, tensors, unused = 94.97, 31.75 / 1024, 91.73, 2.56
 outside = total - free - tensors - unused
@@ -85,8 +85,9 @@ ax = real.plot()
 
 # %%
 # The grey floor was there before the recording began, and is the weights and
-# the optimizer's state. The orange hill is the *activations*, which the
-# forward pass saves for the backward pass. Which lines made them?
+# the optimizer's state. At the right some of it turns blue, as the optimizer
+# replaces old tensors with new ones. The orange hill is the *activations*,
+# which the forward pass saves for the backward pass. Which lines made them?
 
 # sphinx_gallery_output_recorded = True
 real.by("line", top=5)
@@ -98,9 +99,10 @@ real.by("line", top=5)
 #
 # The trap: the same error, from two causes
 # -----------------------------------------
-# With no GPU here, a forecast makes the snapshots. We train one model on a T4
-# twice. The first job has a batch that is too large. In the second, a
-# short batch is followed by a longer one.
+# We have no GPU here, so ``plan.forecast`` makes the snapshots. It runs the
+# step on tensors with no data, and works out what a GPU would allocate. We
+# train one model on a T4 twice. The first job has a batch that is too large.
+# In the second, a short batch is followed by a longer one.
 
 
 class Layer(nn.Module):
@@ -131,8 +133,9 @@ too_large = snapshot([TOO_MANY] * 2)
 too_large.findings()
 
 # %%
-# The tensors alone are more than the card has, so no allocator can help. The
-# replay agrees: it makes the same requests again, under the other setting.
+# The tensors alone are more than the card has, so no allocator can help. To
+# check, ``replay`` makes the same requests again with ``expandable_segments``
+# on.
 
 assert not too_large.replay(expandable_segments=True).fits
 
@@ -144,11 +147,12 @@ assert longer.peak_requested < longer.capacity
 ax = longer.plot()
 
 # %%
-# The dot is under the dashed line, so the tensors would fit. But the black
-# line, which is the reserved memory, crosses it. The first batch left segments
-# that are too short for the second one's tensors, and the optimizer's state
-# now lies in some of them, so those cannot go back to the driver. (The plot
-# goes on as if the card had no limit.)
+# The dot is under the dashed line, so the tensors would fit. But the solid
+# line, which is the reserved memory, crosses it. Torch goes on for a while by
+# returning free segments, and fails at the dotted line. The first batch left
+# segments that are too short for the second one's tensors, and the optimizer's
+# state now lies in some of them, so those cannot go back to the driver. (The
+# plot goes on as if the card had no limit.)
 
 longer.findings()
 
@@ -162,8 +166,8 @@ assert cured.fits
 ax = cured.plot()
 
 # %%
-# The reserved memory now follows the tensors closely. ``replay`` also takes
-# ``max_split_size_mb`` and another ``gpu``.
+# The reserved memory now peaks just above the tensors, and under the limit.
+# ``replay`` also takes ``max_split_size_mb`` and another ``gpu``.
 #
 # On your own model
 # -----------------
@@ -181,17 +185,17 @@ for gpu in "RTX 4090", "A100 40GB":
 # %%
 # Takeaways
 # ---------
-# - Divide the card into tensors, unused reserve, and everything else. Each
-#   of the three has its own cure, so find out first which is too large.
+# - Split the memory into tensors, unused reserve, and everything else. Each of
+#   the three has its own cure, so find out first which is too large.
 # - A full card needs fewer bytes. No setting of the allocator gives you those.
 # - Sizes that change from step to step fragment the cache. Expandable segments
 #   cure that, and a replay shows whether they are enough.
 # - If the job ran for many steps first, :doc:`look for a leak
 #   <growing_memory>`.
 #
-# A real snapshot ends at the request that failed. A replay can show that a fix
-# gets past that one, and :doc:`a forecast </recipes/comm/fine_tune_fit>` that
-# the whole step fits.
+# A real snapshot ends at the request that failed. So a replay shows only that
+# a fix gets past that request. To learn whether the whole step fits, use
+# :doc:`a forecast </recipes/comm/fine_tune_fit>`.
 #
 # .. dropdown:: Try this: does the order of the batches matter?
 #

@@ -25,7 +25,7 @@ import torch.nn.functional as F
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-from perfrecipes import Label, Table, hardware, scan, style
+from perfrecipes import Label, hardware, scan, style
 
 BATCH, LENGTH, VOCABULARY, CHUNK = 8, 250, 32_000, 64
 
@@ -124,8 +124,9 @@ print(f"the loss and all {len(errors) - 1} gradients agree")
 # Each chunk still saves its log-probabilities for the backward pass, and
 # together those are as large as the logits. The saving comes from
 # ``"recompute"``, which throws them away and makes each chunk's again when its
-# turn comes. Compare it with a plain loop, with ``scan.run``'s usual mode, and
-# with the way that needs no compiler: a loop with a checkpoint at each step.
+# turn comes. Compare it with a plain loop, with ``scan.run``'s usual mode,
+# ``"lean"``, and with the way that needs no compiler: a loop with a checkpoint
+# at each step.
 
 # sphinx_gallery_output_varies = True
 
@@ -138,10 +139,8 @@ def checkpointed(body, init, xs):
 
 
 def cost(step):
-    step().backward()  # compile it first
-    seconds = min(timeit.repeat(lambda: step().backward(), number=1, repeat=2))
-    model.zero_grad()
-    return scan.measure(step).peak_bytes / 1e6, seconds * 1e3
+    peak = scan.measure(step).peak_bytes  # this also compiles it
+    return peak / 1e6, 1e3 * timeit.timeit(lambda: step().backward(), number=1)
 
 
 costs = {
@@ -166,34 +165,22 @@ fig.suptitle("Only the two that recompute drop the logits")
 style.stamp(fig, Label.measured(hardware.describe()))
 
 # %%
-# The two blue bars hold one chunk's logits at a time. They pay for it with a
-# fourth product of the head, where the others do three. On a CPU that may cost
-# nothing, since a chunk stays in the cache and the whole logits do not.
+# The two blue bars hold one chunk's logits at a time. They run the head's
+# matrix product again in the backward pass, which makes four products in place
+# of three. The plain loop still holds one copy of the log-probabilities, and
+# the lean scan a second, reversed one.
 #
 # **If you do not compile, take the loop with checkpoints.** Under
-# ``torch.compile`` that loop is unrolled, one copy for each chunk. The scan is
-# compiled for one step, and once more when their number first changes.
+# ``torch.compile`` that loop is unrolled, one copy for each chunk. The scan
+# compiles one step, and once more when the number of chunks first changes.
 #
 # How large a chunk?
 # ------------------
-# A chunk's logits shrink with it. But each chunk also makes a gradient for the
-# whole head, and adds it to the running one, whatever its size. The two are
-# equal when a chunk has as many tokens as the model is wide.
-
-rows = [
-    [name, words, width, round(4 * words * width / 1e6)]
-    for name, words, width in [
-        ("this page's", VOCABULARY, config.hidden_size),
-        ("Llama 3.2 1B", 128_256, 2048),
-        ("Qwen2.5 7B", 152_064, 3584),
-    ]
-]
-columns = ["model", "vocabulary", "tokens a chunk", "MB of its logits"]
-Table(columns, rows, label=Label.modelled("shapes, in float32"))
-
-# %%
-# Start there. A smaller chunk saves little more, and spends its time on that
-# gradient. A batch with fewer tokens than a few such chunks gains nothing.
+# A smaller chunk has smaller logits. But every chunk, however small, makes a
+# gradient for the head's whole weight, and adds it to the total. That gradient
+# and the logits have the same size when a chunk has ``hidden_size`` tokens, so
+# start there. For Llama 3.2 1B that is 2,048 tokens, whose logits take 1 GB. A
+# batch with fewer tokens than a few such chunks gains nothing.
 #
 # On your own model
 # -----------------
@@ -241,7 +228,8 @@ print(scan.check(my_loss, hidden, targets, impl=recompute, backend="eager"))
 # Takeaways
 # ---------
 # - The loss peaks at about three times the logits.
-# - Chunking saves most of that only if each chunk is recomputed.
+# - Chunking alone still holds one copy of the logits. Recomputing each chunk
+#   removes that too.
 # - Sum over the chunks, and divide once by the number of real labels.
 #
 # The times are a CPU's. On a GPU, fused kernels such as Liger's and Cut

@@ -5,7 +5,8 @@ Compile a deep stack once
 ``torch.compile`` unrolls a model's layers, and compiles the same code once for
 each. There are two ways to compile it only once: compile each layer apart, or
 scan over the layers. This recipe times all three on Hugging Face's Llama
-layers. **Compiling each layer wins**, and you will see why scan does not.
+layers. **Compiling each layer is the quickest to compile**, and you will see
+why scan is not.
 
 It runs on any CPU, and needs a C++ compiler for ``torch.compile``.
 """
@@ -60,8 +61,8 @@ unrolled = torch.compile(stack, fullgraph=True)
 
 # %%
 # **Each layer** keeps the loop in Python. The compiler treats a layer's
-# weights as inputs, so the second layer passes the first one's guards and
-# reuses its code.
+# weights as inputs. So the second layer passes the checks, or *guards*, on the
+# first one's compiled code, and reuses it.
 
 each = [torch.compile(layer, fullgraph=True) for layer in layers]
 
@@ -95,8 +96,9 @@ ways = {
 }
 
 # %%
-# Llama's layers pass. Gemma 2's look as alike, but every other one attends to
-# a window, and a scan would give them all the first one's.
+# Llama's layers pass. Gemma 2's also look identical, but they alternate
+# between a sliding window and full attention. A scan would give them all layer
+# 0's window.
 
 with torch.device("meta"):
     gemma = transformers.Gemma2Model(transformers.Gemma2Config())
@@ -108,8 +110,8 @@ except ValueError as error:
 # %%
 # The trap: a warm cache
 # ----------------------
-# Whichever way goes second would find the first one's kernels on disk, and
-# whichever goes first would pay for the compiler's own start. So turn the
+# When we time compiling, the second method would find the first one's kernels
+# on disk, and the first would include the compiler's start-up. So turn the
 # caches off, and compile something else first. Include the backward pass,
 # which is compiled only when it first runs.
 
@@ -172,12 +174,12 @@ style.stamp(fig, Label.measured(f"{hardware.describe()}, with Inductor"))
 # Compare the blue bars with the orange ones. Both ways compile one layer, so
 # neither one's first call grows with the depth, as the unrolled one's does.
 # But scan traces the layer several times, and compiles a loop around it in
-# each direction. At this depth that takes about as long as unrolling.
+# each direction. At this depth that can take as long as unrolling, or longer.
 #
-# It also loses at every step. Its backward pass is a second scan, which runs
-# forwards over *reversed copies* of its inputs, and here those are all the
-# weights. Their gradients are stacked, and then reversed again. A plain loop
-# copies neither.
+# Scan's training step is also slower, and its peak memory higher. Its backward
+# pass is a second scan, which runs forwards over *reversed copies* of its
+# inputs, and here those are all the weights. Their gradients are stacked, and
+# then reversed again. A plain loop copies neither.
 #
 # Which to choose
 # ---------------

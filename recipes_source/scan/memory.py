@@ -3,9 +3,9 @@ Cut scan's memory
 =================
 
 You ported a loop to ``scan`` and it ran out of memory. By default scan can
-hold many times what the loop did. This recipe finds the cause, then tries four
-ways of saving on three kinds of model, and shows what each costs in time. It
-also shows where you should keep the loop.
+hold many times what the loop did. This recipe finds the cause, tries four ways
+of saving on three kinds of model, and times them. It also shows where you
+should keep the loop.
 
 It runs on any CPU, and needs a C++ compiler for ``torch.compile``. It builds
 on :doc:`How scan splits into forward and backward graphs <partition>`.
@@ -18,10 +18,12 @@ on :doc:`How scan splits into forward and backward graphs <partition>`.
 # sphinx_gallery_thumbnail_number = 1
 import logging
 import os
+from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 from torch.utils.benchmark import Timer
 from torch.utils.checkpoint import checkpoint
 
@@ -107,20 +109,21 @@ Table(["kB held", "plain", "with checkpoint"], rows, label=on_cpu)
 
 # %%
 # The checkpoint cuts the loop's bytes. On torch 2.11 and 2.13, scan ignores
-# the checkpoint, and does not say so. On 2.16 it obeys. The choice belongs to
-# the partitioner, and the ``save`` argument of ``scan.run`` makes it there on
-# all of them.
+# the checkpoint, and does not say so. On 2.16 it obeys. The partitioner
+# decides what is stored. The ``save`` argument of ``scan.run`` controls it, on
+# all these versions.
 #
 # - ``"lean"`` stops stacking copies of weights and inputs.
 # - ``"recompute"`` keeps only the carries, and runs each step twice.
-# - ``"sqrt"`` keeps one carry in every :math:`\sqrt{T}` of the :math:`T`
-#   steps, and runs each step twice, a chunk at a time.
+# - ``"sqrt"`` splits the :math:`T` steps into chunks of :math:`\sqrt{T}`,
+#   keeps one carry for each, and runs each chunk again in backward.
 #
 # Three kinds of model
 # --------------------
-# Beside the LSTM, take the selective scan of a state-space model, which has a
-# large carry and almost no weights, and a stack of layers, whose weights *are*
-# the ``xs``.
+# Add two models to the LSTM. The *selective scan*, the recurrence in Mamba,
+# has a large carry and almost no weights. In a stack of layers, each step is a
+# layer, and the weights are the ``xs``. Here is what each holds between the
+# two passes. We can count the last two modes by hand: they hold only carries.
 
 A = (-torch.rand(WIDTH, STATE)).requires_grad_()
 
@@ -143,15 +146,13 @@ models = {
     "selective scan": (selective, learnt(BATCH, WIDTH, STATE), ssm_inputs),
     "layers": (layer, state[0], stack),
 }
-
-# %%
-# Here is what each holds between the two passes, in kilobytes.
-
 rows = []
 for name, model in models.items():
     found = [scan.explain(*model, save) for save in MODES]
     held = [each.held_bytes for each in found]
     assert held == sorted(held, reverse=True)
+    carry = sum(each.nbytes for each in tree_leaves(model[1]))
+    assert held[2] == STEPS * carry and held[3] <= (STEPS**0.5 + 2) * carry
     rows.append([name, *(n // 1000 for n in [found[0].loop_bytes, *held])])
 predicted = Label.modelled(f"the partition of one step, for {STEPS} steps")
 Table(["kB held", "loop", *MODES], rows, label=predicted)
@@ -163,51 +164,31 @@ Table(["kB held", "loop", *MODES], rows, label=predicted)
 # Memory against time
 # -------------------
 # What runs out is the *peak*, which includes the backward pass's own buffers.
-# Measure it, and the time of a whole step, under ``torch.compile``. That is
-# eight compilations. The layers have :doc:`a page of their own <deep_stack>`.
+# Measure it for the LSTM, with the time of a step, under ``torch.compile``.
 
 # sphinx_gallery_output_varies = True
-
-
-def cost(model, save):
-    def step():
-        return loss(*model, save)
-
-    if save != "loop":
-        torch.compiler.reset()
-        step = torch.compile(step, fullgraph=True)
+costs, threads = {}, torch.get_num_threads()
+for save in ["loop", *MODES]:
+    torch.compiler.reset()
+    step = partial(loss, lstm, state, tokens, save)
+    step = step if save == "loop" else torch.compile(step, fullgraph=True)
     peak = scan.measure(step).peak_bytes
-    timer = Timer(
-        "step().backward()",
-        globals={"step": step},
-        num_threads=torch.get_num_threads(),  # as it was compiled
-    )
-    return timer.blocked_autorange(min_run_time=0.4).median * 1e3, peak / 1e6
+    timer = Timer("f().backward()", globals={"f": step}, num_threads=threads)
+    costs[save] = peak / 1e6, 1e3 * timer.blocked_autorange().median
+assert costs["lean"][0] < costs["default"][0]
 
-
-costs = {
-    name: {save: cost(models[name], save) for save in ["loop", *MODES]}
-    for name in ["LSTM", "selective scan"]
-}
-assert costs["LSTM"]["lean"][1] < costs["LSTM"]["default"][1]
-
-hollow = {"markersize": 10, "markeredgewidth": 1.8, "fillstyle": "none"}
-fig, axes = plt.subplots(1, 2, figsize=(7.2, 3.6))
-for ax, (name, points) in zip(axes, costs.items(), strict=True):
-    for (save, point), marker in zip(points.items(), "*osD^", strict=True):
-        ax.plot(*point, marker, label=save, **hollow)
-    ax.margins(0.3)
-    ax.set(title=name, xlabel="time (ms)", xlim=(0, None), ylim=(0, None))
-axes[0].set_ylabel("peak memory (MB)")
-fig.legend(*ax.get_legend_handles_labels(), ncols=5, loc="outside upper right")
+fig, axes = plt.subplots(1, 2, sharey=True, figsize=(7.2, 2.8))
+for i, name in enumerate(["peak memory (MB)", "time of a step (ms)"]):
+    values = [each[i] for each in costs.values()]
+    bars = axes[i].barh(list(costs), values)
+    axes[i].bar_label(bars, fmt="%.1f", padding=3)
+    axes[i].set(xlabel=name, xlim=(0, 1.2 * max(values)), ylim=(4.5, -0.5))
+fig.suptitle("An LSTM, as an eager loop and as a compiled scan")
 style.stamp(fig, Label.measured(f"{hardware.describe()}, with Inductor"))
 
 # %%
-# Lower and further left is better, and the star is the plain eager loop. For
-# the LSTM, any mode but ``"default"`` comes close to the loop's memory. For
-# the selective scan ``"sqrt"`` is lowest, by a margin that widens with the
-# length. The other three lie on top of each other, since Inductor's fused step
-# leaves little but the state to save.
+# Any mode but ``"default"`` comes close to the loop's memory. Storing the
+# weights also takes time, so a mode that computes more need not be slower.
 #
 # Where a loop wins
 # -----------------
@@ -223,9 +204,9 @@ style.stamp(fig, Label.measured(f"{hardware.describe()}, with Inductor"))
 #
 # On your own model
 # -----------------
-# Take the first mode that fits your budget, since the later ones do more work.
-# ``explain`` rules a mode out without running it, and ``measure`` confirms the
-# peak of one that is left.
+# Take the first mode that fits your budget, since the later ones do more
+# arithmetic. ``explain`` rules a mode out without running it, and ``measure``
+# confirms the peak of one that is left.
 
 import torch
 
@@ -251,8 +232,8 @@ for save in ["default", "lean", "recompute", "sqrt"]:
 # Takeaways
 # ---------
 # - If the body has weights, do not use scan's default partition unexamined.
-# - ``"lean"`` repeats only copies and work on the weights. The other two add a
-#   forward pass.
+# - ``"lean"`` recomputes only copies, and values that depend on the weights
+#   alone. The other two add a forward pass.
 # - A body that draws random numbers cannot be run twice: pass masks in ``xs``.
 #
 # The times are a CPU's, and say nothing about a GPU. The bytes depend only on

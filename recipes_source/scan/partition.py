@@ -116,21 +116,30 @@ style.stamp(fig, Label.measured(hardware.describe()))
 # forward scan. The part after it becomes the body of a second scan, which runs
 # in reverse. Whatever crosses the cut must be stored **for every step**.
 #
-# Predict what crosses. The gradient of ``tanh`` needs its output, and that of
-# ``h @ W`` needs ``h`` and ``W``. ``W`` never changes, so two tensors the size
-# of ``h`` should do. Now look.
+# Write the two scans by hand to see what must cross. The gradient of ``tanh``
+# needs its output, and that of ``h @ W`` needs ``h`` and ``W``. ``W`` never
+# changes, so we save two tensors of the size of ``h`` for each step.
 
+h, saved = h0, []
+for x in xs:
+    saved.append((h, h := torch.tanh(h @ W + x)))
+grad_h, grad_W = 0, 0
+for before, after in reversed(saved):  # the loss is the sum of squares
+    inner = (grad_h + 2 * after) * (1 - after**2)
+    grad_h, grad_W = inner @ W.T, grad_W + before.T @ inner
+torch.testing.assert_close(grad_W, gradients[1][0], rtol=1e-4, atol=1e-3)
+
+predicted = sum(tensor.nbytes for tensor in saved[0])
 default = scan.explain(body, h0, xs, save="default")
-predicted = 2 * h0.nbytes
 assert default.bytes_per_step == predicted + W.nbytes
 ax = default.plot()
 
 # %%
 # The step runs down the left and its gradient down the right. Three values
 # stand on the cut, and one is the trap: ``t(W)``. The gradient formula
-# transposes ``W``. scan turns each view into a copy, and the partitioner,
-# which sees only one step, is as happy to save the copy as the original. So
-# the whole weight is stored again at every step.
+# transposes ``W``. scan turns each view into a copy. The partitioner sees only
+# one step, in which the copy and the original cost the same, so it may save
+# the copy. So the whole weight is stored again at every step.
 
 default
 
@@ -139,36 +148,26 @@ default
 # -----------------
 # It matters *which* value is saved, because scan sorts them into four kinds.
 #
-# - ``KEEP``: a value that the step computed. It is stacked.
+# - ``KEEP``: a value that the step computed. It is *stacked*: every step's
+#   copy is stored, in one tensor.
 # - ``CLONE``: the incoming carry. It is copied, and stacked.
 # - ``REMOVE_XS``: a slice of ``xs``. That is stacked already, so it is free.
 # - ``REMOVE_ADDITIONAL_INPUTS``: a tensor that the body closes over. Free too.
 #
-# ``W`` is free, and ``t(W)`` is not. ``save="lean"`` tells the partitioner to
-# take transposes and other copies in the backward pass.
+# ``W`` is free, and ``t(W)`` is not. Our option ``save="lean"`` tells the
+# partitioner to compute transposes and other copies in the backward pass, and
+# not to store them.
 
 lean = scan.explain(body, h0, xs, save="lean")
 assert lean.bytes_per_step == predicted
 ax = lean.plot()
 
 # %%
-# The cut has moved up to the inputs. ``W`` crosses it in green, at no cost,
-# and the two transposes, in pink, are now on the right. This is what we
-# predicted.
+# The cut now has ``carry`` and ``W`` themselves, with ``tanh`` as before.
+# ``W`` is in green, at no cost, and the two transposes, in pink, are now on
+# the right. This is what we predicted.
 
 lean
-
-# %%
-# Here is the body of the backward scan. Its first arguments are the saved
-# values, and the others are the gradients of the carry and of the output.
-
-names = [
-    node.target.__name__.split(".")[0]
-    for node in lean.backward.graph.nodes
-    if node.op == "call_function"
-]
-print("takes", *(saved.value for saved in lean.saved), "and two gradients")
-print("runs ", *names)
 
 # %%
 # Partition, or recompute everything?
@@ -182,9 +181,9 @@ assert recompute.bytes_per_step == h0.nbytes
 recompute
 
 # %%
-# ``"lean"`` saved its bytes with no extra product, and ``"recompute"`` cannot.
-# A product's gradient takes two products, and running the step again adds a
-# third.
+# ``"lean"`` cut the memory with no extra matrix product, but ``"recompute"``
+# needs one. A product's gradient takes two products, and running the step
+# again adds a third.
 
 
 def products(graph):
@@ -224,7 +223,7 @@ def my_body(h, x):
 print(scan.explain(my_body, state, inputs).findings())
 
 # %%
-# The default would store a 17 MB weight 4,096 times, which is 69 GB. A body
+# The default would store a 16 MiB weight 4,096 times, which is 64 GiB. A body
 # with no findings stacks no copy of a weight or an input.
 #
 # Takeaways

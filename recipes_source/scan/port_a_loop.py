@@ -17,30 +17,30 @@ It runs on any CPU, and needs a C++ compiler for ``torch.compile``.
 # sphinx_gallery_try = "impl=scan.run, ", ""
 import copy
 import logging
-import timeit
 from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
+import transformers
 from torch import nn
 from torch._higher_order_ops import scan as torch_scan
+from transformers.models.mamba.modeling_mamba import mamba_selective_scan
 
-from perfrecipes import Label, Table, scan, style
+from perfrecipes import Label, scan, style
 
 T, BATCH, WIDTH, UPDATES = 16, 32, 16, 60
 
 style.use()
 torch.manual_seed(0)
-on_cpu = Label.measured("the CPU")
+transformers.logging.set_verbosity_error()  # or it says that it has no kernel
 # torch 2.11 would print every graph that scan makes.
 logging.getLogger("torch._higher_order_ops.partitioner").disabled = True
 
 # %%
 # The loop
 # --------
-# The model reads ``T`` numbers and must report a sum in which older ones count
-# for less. Its answer is the sum of its last state. To learn that, gradients
-# have to travel back through the steps.
+# The model reads ``T`` numbers, and must predict their weighted sum, in which
+# older ones count for less. Its prediction is ``h.sum(-1)`` of the last state.
 
 
 class RNN(nn.Module):
@@ -93,10 +93,6 @@ print(f"{T} steps give the same state, bit for bit")
 # --------
 # Equal outputs prove only the forward graph. scan builds its own backward, so
 # compare each parameter's gradient too, in the compiled form that will train.
-#
-# A float32 operation rounds by about :math:`10^{-7}`. Even if a hundred such
-# errors added up at every step, the gradients would differ by only
-# :math:`10^{-5}\,T`.
 
 compiled = torch.compile(last_state, fullgraph=True)  # scan needs fullgraph
 
@@ -105,48 +101,30 @@ def ported(model, xs):
     return compiled(torch_scan, model, h0, xs)
 
 
-def loss_of(h, target):
-    return (h.sum(-1) - target).square().mean()
-
-
-def gradients(forward):
-    loss = loss_of(forward(model, xs), targets[0])
-    return torch.autograd.grad(loss, list(model.parameters()))
-
-
-pairs = zip(gradients(RNN.forward), gradients(ported), strict=True)
-errors = [(got - want).norm() / want.norm() for want, got in pairs]
-assert max(errors) < 1e-5 * T
-print(f"all {len(errors)} gradients agree to within {1e-5 * T:.2g}")
-
-# %%
-# Train both
-# ----------
-# Start two copies from the same weights, and feed them the same batches.
-
-
 def train(forward):
-    student, losses = copy.deepcopy(model), []
+    student, losses, gradients = copy.deepcopy(model), [], []
     optimizer = torch.optim.Adam(student.parameters(), lr=0.2 / WIDTH)
     for batch, target in zip(batches, targets, strict=True):
-        loss = loss_of(forward(student, batch), target)
+        loss = (forward(student, batch).sum(-1) - target).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    return losses
+        gradients.append([p.grad.clone() for p in student.parameters()])
+    return losses, gradients[0]
 
 
-by_loop, by_scan = train(RNN.forward), train(ported)
+(by_loop, wanted), (by_scan, found) = train(RNN.forward), train(ported)
+for want, got in zip(wanted, found, strict=True):
+    assert (got - want).norm() < 1e-5 * T * want.norm()  # float32's rounding
 torch.testing.assert_close(by_scan, by_loop, rtol=0.01, atol=1e-4)
 
 fig, ax = plt.subplots()
 ax.semilogy(by_loop, label="Python loop")
 ax.semilogy(by_scan, "o", markersize=4, label="compiled scan")
-ax.set(xlabel="update", ylabel="mean squared error")
-ax.set_title("The port trains as the loop does")
+ax.set(xlabel="update", ylabel="loss", title="The port trains like the loop")
 ax.legend()
-style.stamp(fig, on_cpu)
+style.stamp(fig, Label.measured("the CPU"))
 
 # %%
 # Every dot sits on the line, through every bump. That is the standard to hold
@@ -156,8 +134,7 @@ style.stamp(fig, on_cpu)
 # The trap: one more operation inside
 # -----------------------------------
 # So far the sum of the last state has run outside the compiled function. It is
-# natural to move it in. The mathematics is the same, so it hardly seems worth
-# another proof.
+# natural to move it in.
 #
 # ``scan.check`` makes the proof one line. It calls a function with the loop
 # and with torch's compiled scan, and compares the outputs and every gradient.
@@ -174,28 +151,9 @@ assert result.ok or result.findings[-1].code == "summed-carry"
 result
 
 # %%
-# Draw each error against the tolerance.
-
-rows = result.comparisons
-sizes = [min(max(row.error, 1e-9), 1e5) for row in rows]
-colours = [style.BLUE if row.ok else style.RED for row in rows]
-names = [row.name + ".grad" * (row.kind == "gradient") for row in rows]
-
-fig, ax = plt.subplots(figsize=(7.2, 2.8))
-ax.barh(names, sizes, color=colours, log=True)
-ax.axvline(result.rtol, color=style.GREY, linestyle="--")
-ax.set(xlim=(1e-9, 1e5), xlabel="relative error against the loop")
-ax.invert_yaxis()
-fault = "The output is right, but not the gradients"
-ax.set_title("This torch gets the sum right" if result.ok else fault)
-style.stamp(fig, on_cpu)
-
-# %%
-# Bars that stop short of the dashed line are rounding. The output's is one of
-# them, so a test of the forward pass would be content. A red bar is a wrong
-# gradient, and at 1 its error is as large as the gradient itself. Torch 2.11
-# to 2.16 draw red bars here, and raise no error. If yours are all blue, your
-# release has mended this fault.
+# The output agrees, so a test of the forward pass would be content. A relative
+# error of 1 is as large as the gradient itself. Torch 2.11 to 2.16 get these
+# gradients wrong, and raise no error.
 #
 # The gradient of a sum is one number repeated, which autograd passes on as a
 # broadcast view with a stride of 0. The fault appears when that view reaches
@@ -205,17 +163,13 @@ style.stamp(fig, on_cpu)
 # A real loop: Mamba
 # ------------------
 # Without its CUDA kernels, Hugging Face's Mamba runs a Python loop over the
-# tokens. It first builds the decay and the input of *every* step, each as
-# large as all the states together. The port builds them inside the body, where
-# Inductor fuses them into the update.
+# tokens. Each step multiplies the state by a decay and adds an input. Hugging
+# Face first builds both for *every* step, as two large tensors. The port
+# builds them inside the body, where Inductor fuses them.
 #
 # Use ``scan.run`` now: torch's scan, with guards for the known faults. It
-# needs no clones, and gets the sum right. Mamba keeps time on ``dim=2``.
-
-import transformers
-from transformers.models.mamba.modeling_mamba import mamba_selective_scan
-
-transformers.logging.set_verbosity_error()  # or it says that it has no kernel
+# needs no clones, and gets the sum right. Mamba's sequence runs along
+# ``dim=2``.
 
 
 def ported_mamba(scan_impl, x, dt, A, B, C):
@@ -245,31 +199,13 @@ assert all((got - want).norm() < 1e-5 * want.norm() for want, got in pairs)
 print("the output and all five gradients agree")
 
 # %%
-# Only now is it worth timing.
-
-# sphinx_gallery_output_varies = True
-ways = {
-    "Hugging Face's loop": mamba_selective_scan,
-    "the port, as an eager loop": partial(ported_mamba, scan.loop),
-    "the port, as a compiled scan": selective_scan,
-}
-rows = [
-    [name, 1e3 * min(timeit.repeat(partial(step, how), number=1, repeat=5))]
-    for name, how in ways.items()
-]
-assert rows[2][1] < rows[0][1]
-Table(["forward and backward", "ms"], rows, label=on_cpu)
-
-# %%
-# Only the step from the second row to the third is the compiler's. The first
-# loop picks each step out of its large tensors by index, and the backward pass
-# of each index fills a whole tensor with zeros. On a GPU, Mamba's own kernels
-# remain the thing to use. scan is for the variant that has no kernel yet.
+# :doc:`The manual </docs/benchmarks>` times this port. On a GPU, use Mamba's
+# own kernels. scan is for the variant that has no kernel yet.
 #
 # On your own model
 # -----------------
-# Write your function to take the scan first, and check exactly what you run.
-# Drop ``backend="eager"`` to check it compiled, which takes longer.
+# Give your function the scan as its first argument. Drop ``backend="eager"``
+# to check it compiled, which takes longer.
 
 import torch
 from torch import nn
@@ -299,9 +235,9 @@ print(scan.check(encode, xs, impl=scan.run, backend="eager"))
 # - Check again when you upgrade torch.
 #
 # A check is evidence for the shapes, device and release that it ran on, and no
-# others. It is of first derivatives, unless your function takes gradients
-# itself. A right port can still be a costly one: see :doc:`Cut scan's memory
-# </recipes/scan/memory>`.
+# others. It checks only first derivatives, unless your function takes
+# gradients itself. A right port can still be a costly one: see :doc:`Cut
+# scan's memory </recipes/scan/memory>`.
 #
 # .. dropdown:: Try this: check torch's own scan on the last example
 #

@@ -8,20 +8,17 @@ that it made the GPU do more work. Both are wrong. This recipe records such a
 pair of traces correctly, explains the two numbers, and finds the true gain.
 
 Kineto is the library that records GPU work for ``torch.profiler``. With a GPU
-this page traces a model live. Without one it reads a public pair of traces
-(3 MB), and with no network a modelled stand-in. Each figure says which. It
-leaves one trace in a new folder, whose name starts with ``eager_``.
+this page traces a model live. Without one it reads a public pair of traces (3
+MB), and with no network a modelled stand-in.
 """
 
 # sphinx_gallery_order = 1
 # sphinx_gallery_vary = "KERNELS = 1"
 # sphinx_gallery_vary = "KERNELS, HOST_US = 50, 30"
 # sphinx_gallery_try = "KERNEL_US = 100"
-# sphinx_gallery_thumbnail_number = 2
 import os
 import statistics
 import tempfile
-from collections import Counter
 
 import matplotlib.pyplot as plt
 import torch
@@ -68,7 +65,8 @@ toy_pair
 # Capture and profile, in plain PyTorch
 # -------------------------------------
 # A graph replays fixed kernels on fixed addresses. So the inputs are tensors
-# that you keep and refill with ``copy_``, and the capture follows a ritual.
+# that you keep and refill with ``copy_``. To capture, warm up on a separate
+# CUDA stream, and then record one step on that stream.
 
 
 def capture(step, optimizer):
@@ -93,24 +91,19 @@ def capture(step, optimizer):
 
 
 # %%
-# The profiler needs one precaution: empty the queue before the recording
-# starts and before it ends. You will see below what happens otherwise.
+# Empty the GPU's queue before the recording starts, and before it ends.
 
 
 def record(step, path):
-    with profile(
-        activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA],
-        schedule=schedule(wait=0, warmup=2, active=STEPS, repeat=1),
-        on_trace_ready=lambda p: p.export_chrome_trace(path),
-        acc_events=True,  # or torch warns that it clears the events
-    ) as profiler:
+    plan = schedule(wait=0, warmup=2, active=STEPS, repeat=1)
+    with profile(schedule=plan, acc_events=True) as profiler:
         for index in range(2 + STEPS):
             step()
             if index in (1, 1 + STEPS):  # the last warm-up, the last active
                 torch.cuda.synchronize()
             profiler.step()
-    measured = Label.measured(hardware.describe(device))
-    return trace.load(path, label=measured)
+    profiler.export_chrome_trace(path)
+    return trace.load(path, label=Label.measured(hardware.describe(device)))
 
 
 # %%
@@ -119,9 +112,8 @@ def record(step, path):
 
 # sphinx_gallery_output_varies = True
 if device.type == "cuda":
-    model = nn.Sequential()
-    for _ in range(4):
-        model.extend([nn.Linear(WIDTH, WIDTH, device=device), nn.ReLU()])
+    layers = [(nn.Linear(WIDTH, WIDTH), nn.ReLU()) for _ in range(4)]
+    model = nn.Sequential(*sum(layers, ())).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     x, y = torch.randn(2, BATCH, WIDTH, device=device)
 
@@ -139,26 +131,18 @@ else:
     eager, graph = trace.example("mlp_eager"), trace.example("mlp_graph")
 assert graph.summary().graph_kernels > 0 == eager.summary().graph_launches
 
-ax = eager.plot(step=1)
+fig, (top, bottom) = plt.subplots(2, figsize=(7.2, 6), sharex=True)
+for ax, name, each in (bottom, "Graph", graph), (top, "Eager", eager):
+    each.plot(ax)
+    ax.set_title(f"{name}. {ax.get_title('left')}", pad=18)
 
 # %%
-# This is one eager step. Each arrow leads from a launch to its kernel. An
-# arrow that drops straight down found the queue empty: the kernel started at
-# once, and the white space before it is the GPU waiting for the host.
-#
-# Here are the whole traces, eager above and graph below. Mind the time axes.
-
-# sphinx_gallery_output_varies = True
-fig, (top, bottom) = plt.subplots(2, figsize=(7.2, 6))
-eager.plot(top)
-graph.plot(bottom)
-assert len(eager.steps) == len(graph.steps)
-
-# %%
-# With the graph, the host launches a whole step at once and is soon done. The
-# arrows lean to the right because work is waiting in the queue, and the GPU's
-# lane has closed up. If that lane starts in grey, as the public trace's does,
-# those kernels have no arrow: they are the next section's subject.
+# Thin vertical lines separate the steps, and each arrow leads from a launch to
+# its kernel. Above, the arrows drop straight down: the queue was empty, and
+# the white space before each kernel is the GPU waiting for the host. Below,
+# the host launches a whole step at once. The arrows lean to the right because
+# work is waiting in the queue, and the GPU's row has almost no gaps. Any grey
+# kernels at its start have no launch in the trace.
 #
 # Two numbers that mislead
 # ------------------------
@@ -190,32 +174,16 @@ Table(["reading", "says"], rows, label=true.label)
 # **A ProfilerStep is the host's time.** It ends when the step is queued, not
 # when it is done. For a graph, that is the cost of the launch and no more.
 #
-# Neither needs a real GPU to happen. Leave four steps in the toy's queue, and
-# the same two numbers appear.
-
-backlog = trace.simulate(toy, HOST_US, cudagraph=True, unrecorded_steps=4)
-clean = trace.simulate(toy, HOST_US)
-rows = [
-    [name, s.kernels, s.kernel_ns // 1000, s.steps[0]["host_ns"] // 1000]
-    for name, s in [("eager", clean.summary()), ("graph", backlog.summary())]
-]
-columns = ["five steps", "kernels", "kernel time (µs)", "ProfilerStep (µs)"]
-Table(columns, rows, label=clean.label)
-
-# %%
-# The trace says so itself, if you ask.
-
-backlog.findings()
-
-# %%
 # The true gain
 # -------------
-# Count only the kernels that the recorded steps launched, time them on the
-# GPU's clock, and check that both traces ran the same ones.
+# So count only the kernels that the recorded steps launched, time them on the
+# GPU's clock, and check that both traces ran the same ones. ``trace.compare``
+# does all three.
 
 # sphinx_gallery_output_varies = True
 comparison = trace.compare(eager, graph)
-assert comparison.graph["steps"] == comparison.eager["steps"]
+launched = [e for e in graph.gpu if e.kind == "kernel" and e.launch]
+assert len(launched) == comparison.graph["kernels"] * len(graph.steps)
 comparison
 
 # %%
@@ -223,29 +191,15 @@ comparison
 # share. A graph that uses random numbers adds a few small kernels outside
 # itself, to advance the generator.
 #
-# A replay runs no Python, so its kernels have lost their operators. Matching
-# them to the eager step by name, grid and block brings those back.
-
-# sphinx_gallery_output_varies = True
-names = Counter(operator for _, operator in comparison.operators)
-assert names.total() == len(comparison.operators) > 0
-fig, ax = plt.subplots(figsize=(7.2, 2.6))
-common = dict(names.most_common(7))
-ax.barh([name or "unknown" for name in common], list(common.values()))
-ax.invert_yaxis()
-ax.set(xlabel="kernels in one replay", title="Whose kernels are they?")
-style.stamp(fig, comparison.label)
-
-# %%
-# Each bar counts one operator's kernels in the replay. In a real training
-# step, note how many belong to small elementwise operators and reductions:
-# eagerly, each cost the host as much as a large matrix product did.
+# A replay runs no Python, so the trace does not say which operator each kernel
+# came from. ``comparison.operators`` finds out, by matching each to an eager
+# kernel with the same name and launch size.
 #
 # On your own model
 # -----------------
-# ``trace.capture`` does the ritual and the recording for any function of no
-# arguments. ``save`` writes a file that opens in Perfetto, here into a new
-# folder.
+# ``trace.capture`` does the warm-up, the capture and the recording for any
+# function of no arguments. ``save`` writes a file that opens in Perfetto, here
+# into a new folder.
 
 # sphinx_gallery_output_varies = True
 import tempfile
@@ -263,6 +217,7 @@ mine.save(path)
 if device.type == "cuda":
     replayed = trace.capture(lambda: layer(batch), cudagraph=True, steps=5)
 print(trace.compare(mine, replayed) if device.type == "cuda" else mine)
+print("The eager trace is in", path)
 
 # %%
 # On a GPU that is the comparison above, for your step. A CPU has no graph to

@@ -12,9 +12,10 @@ there is no network.
 """
 
 # sphinx_gallery_order = 3
-# sphinx_gallery_vary = "KERNELS, STEPS = 50, 4"
+# sphinx_gallery_vary = "KERNELS, STEPS = 100, 4"
 # sphinx_gallery_vary = "KERNELS, STEPS = 6, 1"
 # sphinx_gallery_try = "QUERY_US = 100"
+import itertools
 import os
 
 import matplotlib.pyplot as plt
@@ -23,7 +24,7 @@ import torch
 from perfrecipes import hardware, style, trace
 
 KERNELS, STEPS = 6, 4
-QUERY_US = 700
+QUERY_US = 100 * (KERNELS + 1)  # long enough for the queue to run out
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
 style.use()
@@ -53,20 +54,23 @@ for ax, (name, each) in zip(axes, planted.items(), strict=True):
 # %%
 # Look at the white space in each GPU lane, and then straight up from it.
 #
-# - **Short kernels** leave a comb. Each is over before the host has prepared
-#   the next. The step is *launch-bound*.
-# - **A synchronization** leaves one gap a step, just after the red bar. The
-#   host waited for the queue to empty, and so threw away its lead.
-#   ``loss.item()``, ``.cpu()`` and printing a tensor all do this.
+# - **Short kernels** leave many small gaps. Each is over before the host has
+#   prepared the next. The step is *launch-bound*.
+# - **A synchronization** leaves one gap a step, at the end of the red bar. The
+#   host waited for the queue to empty, so the GPU has nothing to run until the
+#   next launch. ``loss.item()``, ``.cpu()`` and printing a tensor all do this.
 # - **One slow call** leaves one gap a step, under a long orange bar. The GPU
 #   finishes what was queued while the host is stuck in the driver.
 #
-# In the comb, each gap is the host's 60 µs less the kernel's 15. Check that
-# against the price that the analysis puts on it.
+# The idle time is the sum of the gaps between one kernel's end and the next
+# one's start. With short kernels, each gap is the host's 60 µs less the
+# kernel's 15. The finding's *cost* is that sum.
 
-comb = planted["Short kernels"].findings()
-assert comb[0].cost == (KERNELS * STEPS - 1) * (60 - 15)
-comb
+kernels = planted["Short kernels"].gpu
+gaps = [(b.start_ns - a.end_ns) / 1000 for a, b in itertools.pairwise(kernels)]
+found = planted["Short kernels"].findings()
+assert set(gaps) == {60 - 15} and sum(gaps) == found[0].cost
+found
 
 # %%
 # It tells the other two apart as well.
@@ -88,11 +92,12 @@ planted["One slow call"].findings()
 #
 # Predict the gain
 # ----------------
-# The trap is to take a cost for a gain. While the host sits in the call,
-# the GPU is still working through its queue, so part of the call is free.
-# ``trace.predict`` replays the trace in a loop, without the call, and that is
-# where a finding's "saves about" comes from. Check it by hand: a step takes as
-# long as the slower of the host and the GPU, which needs 1 µs between kernels.
+# The trap is to expect that removing a call saves all of its time. While the
+# host sits in the call, the GPU is still working through its queue, so part of
+# the call is free. ``trace.predict`` replays the trace in a loop, without the
+# call, and that is where a finding's "saves about" comes from. Check it by
+# hand: a step takes as long as the slower of the host and the GPU, which needs
+# 1 µs between kernels.
 
 slow = planted["One slow call"]
 prediction = trace.predict(slow, without="cudaGetDeviceProperties")
@@ -113,17 +118,18 @@ assert len(bert.steps) == 1
 ax = bert.plot()
 
 # %%
-# It is the comb, with finer teeth. The host is at work throughout, and the
-# GPU's lane is nearly empty. A faster GPU would thin only those blue lines.
+# These are short kernels again. The host is at work throughout, and the GPU's
+# lane is nearly empty. A faster GPU would thin only those blue lines.
 
 # sphinx_gallery_output_varies = True
 assert bert.findings()[0].code == "launch-bound"
 bert.findings()
 
 # %%
-# Each finding ends with its gain, and the largest gain comes first. Give a
-# finding to ``predict`` to see the step after its fix. For this one, a CUDA
-# graph would run the same kernels back to back:
+# Each finding ends with its gain, and the largest gain comes first. This gain
+# is above the cost, since a graph also removes the idle time at the step's two
+# ends. Give a finding to ``predict`` to see the step after its fix. For this
+# one, a CUDA graph would run the same kernels back to back:
 
 # sphinx_gallery_output_varies = True
 graphed = trace.predict(bert, fix=bert.findings()[0])
@@ -159,12 +165,11 @@ ax.set_title("How often a call appears says little about its cost")
 style.stamp(fig, alexnet.label)
 
 # %%
-# Each dot is one kind of call. Its height is its cost, which its count does
-# not predict: the single device query, on the far left, costs milliseconds. In
-# a cold start, whichever call comes first also pays to set CUDA up. Such
-# one-offs are harmless, and the cure is to warm up before you record. The same
-# call *on every step* is the third planted fault, and the finding tells you
-# which of the two you have.
+# Each dot is one kind of call. Its height is its total time, which its count
+# does not predict: the highest takes tens of seconds in a few calls. In a cold
+# start, the first calls also pay to set CUDA up. That is harmless, and the
+# cure is to warm up before you record. A call that is slow *on every step* is
+# a real fault, and the finding says which of the two you have.
 #
 # On your own model
 # -----------------
@@ -191,10 +196,10 @@ print(mine.findings() or mine.breakdown())
 # Takeaways
 # ---------
 # - Find the gaps in the GPU's lane, and look up at what the host was doing.
-# - A comb wants fewer launches. A gap after a wait wants fewer
-#   synchronizations. A gap under a long bar wants that call moved, and one
-#   with no call above it wants a faster loader.
-# - A cost on the host is not a gain until it empties the queue. Predict first.
+# - For many small gaps, launch fewer kernels. For a gap after a wait,
+#   synchronize less. For a gap under a long call, move that call. For a gap
+#   with no call above it, speed up the loader.
+# - Removing host work saves time only if the GPU was idle during it.
 #
 # A busy GPU is not always a useful one: a kernel that occupies one
 # multiprocessor, or an NCCL kernel that waits for another rank, counts as

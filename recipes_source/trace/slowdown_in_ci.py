@@ -63,8 +63,9 @@ assert before.against(saved, fail_above=0).passed
 # Plant a regression
 # ------------------
 # The new line computes the model's probabilities, to log how sure it is.
-# Predict its cost. It has a float32 number for each token and each word, and
-# its variable keeps it alive through the backward pass, where the peak is.
+# Predict its cost. The result has one float32 for each token and each entry of
+# the vocabulary. The variable ``sure`` keeps it alive through the backward
+# pass, where memory peaks.
 
 METRIC = "    sure = out.logits.detach().float().softmax(-1)\n"
 backward = "    out.loss.backward()\n"
@@ -75,25 +76,29 @@ grown = after.peak_allocated - before.peak_allocated
 assert abs(grown / predicted - 1) < 0.01
 print(f"predicted {predicted / 2**20:.0f} MiB, forecast {grown / 2**20:.0f}")
 
-fig, axes = plt.subplots(2, sharey=True, figsize=(7.2, 6.4))
-for ax, each in zip(axes, (before, after), strict=True):
+fig, axes = plt.subplots(2, sharex=True, sharey=True, figsize=(7.2, 6.4))
+for ax, name, each in (axes[0], "Before", before), (axes[1], "After", after):
     each.plot(ax)
+    ax.set_title(f"{name}. {ax.get_title('left')}")
 
 # %%
-# The lower picture has the new line. The whole step has risen by that amount,
-# since each step's tensor lives until the next one replaces it.
+# In the lower picture the whole step has risen by that amount, since each
+# step's tensor lives until the next one replaces it.
 #
 # Let the check find it
 # ---------------------
-# That subtraction is all that a gate needs. ``against`` does it for the time,
-# the kernels and the collectives as well, and then looks for the line.
+# A check in CI needs only that difference between the two peaks. ``against``
+# also takes it for the time, the kernels and the collectives , and then looks
+# for the line.
 
 check = after.against(saved, fail_above=0.02)
 assert not check.passed and check.findings()[0].source == "train.py:11"
 check
 
 # %%
-# The new line has moved every line below it. So the check matches the two
+# The peak has moved into the new line, where three such tensors are alive for
+# a moment: the float32 copy, the result, and the last step's result. The new
+# line has also renumbered every line below it. So the check matches the two
 # steps by module and operator, and not by line number.
 #
 # In CI, these two commands do the same. Commit ``forecast.json``, and save it
@@ -118,9 +123,9 @@ assert change.changed and "cudaGetDeviceProperties" in change.cause
 print(change.cause)
 
 # %%
-# Real steps differ from each other. A diff measures that spread, and calls no
-# difference inside it a change. So this command fails only on a slowdown that
-# is beyond both the spread and your limit:
+# Real steps differ from each other. A diff measures that spread, and ignores
+# any smaller difference. So this command fails only on a slowdown that is
+# beyond both the spread and your limit:
 #
 # .. code-block:: console
 #
@@ -128,8 +133,8 @@ print(change.cause)
 #
 # On your own model
 # -----------------
-# For a step that is no script, put this in a test. Its first run saves the
-# file. Give it a path in your repository.
+# If your step is a function and not a script, put this in a test. Its first
+# run saves the file. Give it a path in your repository.
 
 import tempfile
 from pathlib import Path

@@ -7,8 +7,8 @@ is worth it, and whether FP8 is. Compiling seldom makes a matrix product
 faster. It makes the work *between* the products move fewer bytes, and bytes
 can be counted. This recipe counts them for one norm, and then for a Llama.
 
-It needs ``transformers`` and a C++ compiler, and no GPU. **Every time is
-modelled**, but for the published runs at the end.
+It needs ``transformers`` and a C++ compiler, and no GPU. **All timings are
+modelled**, except the published runs at the end.
 """
 
 # sphinx_gallery_order = 7
@@ -70,8 +70,9 @@ for line in source.splitlines():
 # loop finds the row in the cache. None of the four large tensors in between is
 # ever written.
 #
-# A forecast runs the same compiler on tensors with no data, as for a GPU, and
-# prices the kernels that come out. It should agree with our count.
+# A forecast runs the same compiler on tensors with no data, as if they were on
+# a GPU, and estimates each kernel's time. It should be somewhat above our
+# count, since real kernels do not reach the full bandwidth.
 
 
 def forecast_norm(function):
@@ -131,8 +132,9 @@ runs["eager"].time
 # The trap: FP8 without compiling
 # -------------------------------
 # FP8 products run up to twice as fast, so FP8 looks like the larger gain. But
-# each operand must first be measured, scaled and cast, in several more passes
-# through memory. We forecast all four combinations.
+# each operand's largest value must first be found, and the operand scaled and
+# cast, in several more passes through memory. We forecast all four
+# combinations.
 
 runs["eager, FP8"] = forecast(narrow=True)
 runs["compiled"] = forecast(compiled=True)
@@ -153,7 +155,7 @@ for name, run in runs.items():
         color=[style.BLUE, style.SKY, style.ORANGE],
     )
 ax.legend(bars, ["products", "attention", "all the rest"], loc="lower right")
-ax.set(title="Compiling shrinks the rest; FP8, the products", xlabel="ms")
+ax.set(title="FP8 shortens products, compiling the rest", xlabel="ms")
 ax.invert_yaxis()
 style.stamp(fig, run.label)
 
@@ -166,6 +168,9 @@ style.stamp(fig, run.label)
 plan.compare(runs)
 
 # %%
+# For FP8 runs, MFU is a share of the FP8 peak, which is twice as high. So it
+# can fall while the step gets faster.
+#
 # Beside published runs
 # ---------------------
 # The makers of torchao trained Llama 3 8B on eight H100s, compiled by layer.
@@ -180,12 +185,12 @@ rows = [
 ]
 _, base, our_base = rows[0]
 Table(
-    ["precision", "recorded", "forecast", "its gain", "forecast gain"],
+    ["precision", "recorded", "forecast", "recorded gain", "forecast gain"],
     [[name, a, b, a / base - 1, b / our_base - 1] for name, a, b in rows],
     "Tokens a second a GPU",
     published.label,
     formats=dict.fromkeys(["recorded", "forecast"], "{:,.0f}")
-    | dict.fromkeys(["its gain", "forecast gain"], "{:+.0%}"),
+    | dict.fromkeys(["recorded gain", "forecast gain"], "{:+.0%}"),
 )
 
 # %%
@@ -220,8 +225,9 @@ print(plan.compare(both))
 # %%
 # Takeaways
 # ---------
-# - Compiling saves bytes, and not FLOPs. Its gain is at most the time outside
-#   products and attention, unless it pads a product whose size is odd.
+# - Compiling saves bytes, and not FLOPs. It saves at most the time outside
+#   products and attention. The exception is a product of unaligned size, which
+#   it can pad to run faster.
 # - Compile one layer and not the whole model, and it starts much sooner. For a
 #   layer of ``torch.nn``'s own, ``layer.compile()`` does nothing: call
 #   ``torch.compile(layer)``.

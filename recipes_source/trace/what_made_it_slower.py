@@ -16,6 +16,7 @@ traces, or modelled stand-ins if there is no network.
 # sphinx_gallery_vary = "LENGTH = 50"
 # sphinx_gallery_thumbnail_number = 2
 import os
+from collections import Counter
 
 import torch
 from transformers import AutoModel, LlamaConfig
@@ -74,12 +75,21 @@ for hook in hooks:
 
 # %%
 # Each layer has four linears in its attention and three in its MLP. So predict
-# seven new calls of ``median`` a layer. ``trace.diff`` works in means for one
-# step, so it does not matter that the second trace has more steps.
+# seven new calls of ``median`` a layer. At heart a diff is a subtraction:
+# count the calls of each operator in a step of each trace. ``trace.diff`` does
+# that for times too. Both average over the steps, so it does not matter that
+# the second trace has more.
 
+
+def calls_a_step(recorded):
+    counts = Counter(operator.name for operator in recorded.operators)
+    return Counter({n: c / len(recorded.steps) for n, c in counts.items()})
+
+
+added = calls_a_step(bad) - calls_a_step(good)
 changed = trace.diff(good, bad)
 (new,) = [each for each in changed.operators if each.name == "aten::median"]
-assert (new.before_calls, new.after_calls) == (0, 7 * LAYERS)
+assert added["aten::median"] == new.after_calls == 7 * LAYERS
 print(f"median: {new.before_calls:g} calls, then {new.after_calls:g}")
 
 # %%
@@ -90,8 +100,8 @@ ax = changed.plot()
 
 # %%
 # Each kind has a grey bar for before and a blue one for after. A median is a
-# reduction, and that bar has grown. On a GPU idle time grows too, because each
-# ``item()`` makes the host wait for the result. Next, see which operators
+# reduction, and that bar has grown. Idle time, which is in no operator, grows
+# too. On a GPU, each ``item()`` makes the host wait. Next, see which operators
 # changed.
 
 # sphinx_gallery_output_varies = True
@@ -120,8 +130,9 @@ assert all(each.before_calls == each.after_calls for each in noise.operators)
 noise.tables(top=3)["operators"]
 
 # %%
-# Times move, and counts do not. So trust a change in the number of calls at
-# once, and a change in time only if it stands well clear of this table.
+# Times move, and counts do not. So a change in the number of calls is always
+# real. Trust a change in time only if it is much larger than those in this
+# table.
 #
 # The second trap: different work
 # -------------------------------
@@ -139,7 +150,8 @@ print("logging left the products as they were; the larger batch did not")
 # One model on two GPUs
 # ---------------------
 # The same method answers "why is the new machine no faster?". These are
-# forward passes of Qwen1.5-0.5B. On paper, the second GPU wins on both counts:
+# forward passes of Qwen1.5-0.5B. On paper, an MI300X beats an H100 on both
+# counts:
 
 old, new = hardware.gpu("H100"), hardware.gpu("MI300X")
 print(f"peak FLOP/s in bfloat16: {new.half_flops / old.half_flops:.2f}×")
@@ -155,11 +167,12 @@ assert list(moved.differences) == ["gpu"]  # the work is the same
 ax = moved.plot()
 
 # %%
-# The elementwise work shrinks, by somewhat less than the bandwidth promised.
-# But in the recordings the products and attention *grow*, and take back most
-# of the gain. (The stand-ins are made from the specifications, so offline you
-# see the prediction instead.) Kernels have other names on another vendor's
-# GPU, so compare by operator, and then by shape.
+# Grey is the H100, and blue the MI300X. The elementwise work shrinks, by
+# somewhat less than the bandwidth promised. But in the recordings the products
+# and attention *grow*, and take back most of the gain. (The stand-ins are made
+# from the specifications, so offline you see the prediction instead.) Kernels
+# have other names on another vendor's GPU, so compare by operator, and then by
+# shape.
 
 # sphinx_gallery_output_varies = True
 assert moved.operators[0].before_calls == moved.operators[0].after_calls
@@ -182,8 +195,8 @@ for shapes in list(products[0])[:3]:
 # That leads to a decision. Where a GPU with the higher peak runs the same
 # product more slowly, look at the library's choice of kernel before you blame
 # the hardware. On ROCm, ``PYTORCH_TUNABLEOP_ENABLED=1`` makes torch try the
-# candidates for each shape. These are two single steps, with the software of
-# their day, and no verdict on either GPU.
+# candidates for each shape. Each trace is one step, with older software, so
+# they do not show which GPU is faster today.
 #
 # On your own model
 # -----------------
@@ -200,8 +213,8 @@ import torch
 from perfrecipes import hardware, trace
 
 device = hardware.pick_device()
-layer = torch.nn.TransformerEncoderLayer(256, 4, device=device)
-x = torch.randn(128, 8, 256, device=device)
+layer = torch.nn.Linear(64, 4096, device=device)
+x = torch.randn(1024, 64, device=device)
 before = trace.capture(lambda: layer(x))
 after = trace.capture(lambda: layer(x).double().softmax(-1))
 print(trace.diff(before, after))

@@ -3,9 +3,9 @@ Where does the step's time go?
 ==============================
 
 The GPU is busy, and the step is still slow. This recipe splits a step's time
-among kinds of work, holds each operator against the fastest that the GPU
-could run it, and follows the loss back to Python. On a real H100 trace of
-Qwen it ends at the three functions that are worth fusing.
+among kinds of work, compares each operator with the fastest that the GPU could
+run it, and finds the Python code that wastes the time. On a real H100 trace of
+Qwen it ends at the functions that are worth fusing.
 
 It needs no GPU. It profiles a small model live, and then reads a public
 trace, or a modelled stand-in if there is no network.
@@ -63,13 +63,11 @@ here = Label.measured(hardware.describe(device))
 live = trace.load(f"{folder}/live.json", label=here)
 
 # %%
-# The file is in a new folder whose name begins with ``where_time_goes_``.
-#
 # Predict the arithmetic
 # ----------------------
-# A linear layer multiplies and adds once for each weight and each token, so
-# it costs 2 × weights × tokens FLOPs. ``roofline()`` gives one row for each
-# operator and shape, and we can add its products up.
+# A linear layer multiplies and adds once for each weight and each token, so it
+# costs 2 × weights × tokens FLOPs. ``roofline()`` lists the FLOPs of each
+# operator and shape, so we add up its rows for matrix products.
 
 linears = [m for m in model.modules() if isinstance(m, torch.nn.Linear)]
 predicted = 2 * sum(m.weight.numel() for m in linears) * BATCH * LENGTH
@@ -79,21 +77,12 @@ assert abs(counted / predicted - 1) < 0.01
 print(f"predicted {predicted / 1e9:.2f} GFLOP, traced {counted / 1e9:.2f}")
 
 # %%
-# Nearly all of a transformer's FLOPs are in those products. The trap is to
-# expect its time to be there too. ``breakdown()`` gives every nanosecond to
-# one kind of work, so its parts add up to the whole. With no GPU, it does the
-# same for the host's time.
-
-# sphinx_gallery_output_varies = True
-spent = live.breakdown()
-assert sum(spent.values()) == spent.total_ns
-spent
-
-# %%
 # A real step on an H100
 # ----------------------
 # This is one forward pass of Qwen1.5-0.5B in bfloat16, on 16 sequences of 559
-# tokens. It is the code that we have just run, at its full size.
+# tokens. It is the code that we have just run, at its full size. Nearly all
+# its FLOPs are in the products, and the trap is to expect its time to be there
+# too. ``breakdown()`` gives every nanosecond to one kind of work.
 
 # sphinx_gallery_output_varies = True
 qwen = trace.example("qwen_h100")
@@ -117,27 +106,26 @@ ax = spent.plot()
 # the bytes. Which limit applies depends on the kernel's FLOPs for each byte,
 # its *arithmetic intensity*. The two limits together are the *roofline*.
 
-h100 = hardware.gpu("H100")
-ridge = h100.half_flops / h100.bandwidth
-print(f"an H100 waits for memory below {ridge:.0f} FLOPs a byte")
-
-# %%
-# Adding two bfloat16 tensors moves six bytes for each FLOP.
-
-roofline = qwen.roofline()
+h100, roofline = hardware.gpu("H100"), qwen.roofline()
+m, k, n = 16 * 559, 1024, 2816  # the MLP's first product, in bfloat16
+flops, nbytes = 2 * m * k * n, 2 * (m * k + k * n + m * n)
+least_ns = 1e9 * max(flops / h100.half_flops, nbytes / h100.bandwidth)
+row = next(each for each in roofline if each.shapes == ((m, k), (k, n)))
+assert abs(row.roof_ns / row.calls / least_ns - 1) < 0.001
+print(f"{flops / nbytes:.0f} FLOPs a byte; at least {least_ns / 1e3:.0f} µs")
 ax = roofline.plot()
 
 # %%
-# The products sit at the upper right, just under the flat part of the roof.
-# They are *compute-bound*, and there is little to gain in them. The
-# elementwise operators sit at the far left, under the slope, a thousand times
-# lower. They are *memory-bound*.
+# The products are at the upper right, near the flat part of the roof. They are
+# *compute-bound*. The elementwise operators do less than one FLOP a byte, so
+# they are at the far left, under the slope. They are *memory-bound*.
 #
-# The second trap is to think that a disc near the roof needs no work. Most of
-# those on the left are near it, so a better kernel would gain little. The gain
-# is in having fewer of them, since each writes a whole tensor that the next
-# reads back. The table gives each row's time above the roof. Under it is the
-# *model FLOPs utilisation* (MFU): the share of the peak that the step used.
+# The table's last column is how much longer a row took than it would at the
+# roof. That is the most that a better kernel could save: about a third of a
+# product's time, and more of attention's and of an elementwise row's. But an
+# elementwise row can be removed altogether, since it writes a tensor only for
+# the next one to read. Below the table is the *model FLOPs utilisation* (MFU),
+# the share of the peak that the step used.
 
 # sphinx_gallery_output_varies = True
 assert roofline[0].bound == "compute" and roofline.mfu < 0.5
@@ -146,74 +134,54 @@ roofline
 # %%
 # Follow it back to Python
 # ------------------------
-# "Too many multiplications" is not something that you can edit. Group the
-# same time by the function that asked for it.
-
-# sphinx_gallery_output_varies = True
-lines = spent.by("line", kind="elementwise", top=5)
-assert sum(list(lines.values())[:4]) > 0.8 * spent["elementwise"]
-lines
-
-# %%
-# A few functions hold nearly all of it. A line here is where its function
-# begins, since the profiler records no more. The first is the RMS norm's
-# ``forward``, and the second the rotary position embedding. In the recording,
-# ``sdpa_attention_forward`` comes next. It only made contiguous copies, which
-# transformers has since deleted. Then comes the MLP's ``forward``, which
-# multiplies its two branches. That leaves three functions to fuse.
-#
-# What would fusing gain?
-# -----------------------
-# Count the bytes of the norm for one number. It is cast up to float32,
-# squared, averaged, scaled, cast back and weighted, and each of those reads
-# its input and writes its output. One *fused* kernel would read the number
-# once and write it once.
-
-passes = {"cast": 2 + 4, "square": 4 + 4, "mean": 4, "scale": 4 + 4}
-passes |= {"cast back": 4 + 2, "weight": 2 + 2}
-unfused, fused = sum(passes.values()), 2 + 2
-print(f"{unfused} bytes a number against {fused}: {unfused // fused}× less")
-
-# %%
-# If that count is the whole story, those bytes over the norms' time should
-# come to a plausible share of the memory's bandwidth.
-
-# sphinx_gallery_output_varies = True
-modules = spent.by("module")
-norm_ns = sum(ns for name, ns in modules.items() if name.endswith("RMSNorm"))
-numbers = 16 * 559 * 1024 * (2 * 24 + 1)  # two norms a layer, and a last one
-reached = numbers * unfused / (norm_ns / 1e9) / h100.bandwidth
-assert 0.4 < reached < 1
-saved = norm_ns * (1 - fused / unfused) / spent.total_ns
-print(f"the norms run at {reached:.0%} of the bandwidth. {qwen.label}")
-print(f"modelled: fused at that speed, they save {saved:.0%} of the step")
-
-# %%
-# So the decision is to fuse, and to leave the products alone.
-# ``torch.compile`` does all three. Compiling each layer, and not the whole
-# model, compiles the repeated code once:
-#
-# .. code-block:: python
-#
-#    for layer in model.layers:
-#        layer.compile()
-#
-# ``findings()`` takes these steps for you, and also looks for unfused
-# attention, misaligned products and exposed communication. ``predict`` then
-# replays the trace with every chain fused, and not only the norms.
+# "Too many multiplications" is not something that you can edit.
+# ``spent.by("line")`` groups the time by the function that asked for it. The
+# first finding does so for the kernels that could be fused.
 
 # sphinx_gallery_output_varies = True
 finding = qwen.findings()[0]
-fused_step = trace.predict(qwen, fix=finding)
 assert finding.code == "unfused-elementwise" and finding.gain < finding.cost
-assert fused_step.after_ns < (1 - saved) * fused_step.before_ns
-print(finding, fused_step, sep="\n\n")
+finding
 
 # %%
-# The gain is less than the cost, since each fused kernel must still read and
-# write once. In the finding's list, the norm's time includes its reduction,
-# and ``rotate_half`` is a part of the rotary embedding. After the fix, record
-# again and check the gain with :doc:`a diff <what_made_it_slower>`.
+# A line here is where its function begins, since the profiler records no more.
+# The first is the RMS norm's ``forward``. The other two are the rotary
+# position embedding and its helper, so there are two things to fuse above all.
+#
+# What would fusing gain?
+# -----------------------
+# Count the bytes that the norm moves for each element of its input. It is cast
+# up to float32, squared, averaged, scaled, cast back and weighted, and each of
+# those reads its input and writes its output. One *fused* kernel would read
+# the element once and write it once. If that is the whole story, those bytes
+# divided by the norms' time should be a fair share of the memory's bandwidth.
+
+# sphinx_gallery_output_varies = True
+unfused, fused = (2 + 4) + (4 + 4) + 4 + (4 + 4) + (4 + 2) + (2 + 2), 2 + 2
+modules = spent.by("module")
+norm_ns = sum(ns for name, ns in modules.items() if name.endswith("RMSNorm"))
+elements = 16 * 559 * 1024 * (2 * 24 + 1)  # two norms a layer, and a last one
+reached = elements * unfused / (norm_ns / 1e9) / h100.bandwidth
+assert 0.4 < reached < 1
+saved = norm_ns * (1 - fused / unfused) / spent.total_ns
+print(f"The norms take {norm_ns / 1e6:.3g} ms. {qwen.label}")
+print(f"That is {reached:.0%} of the bandwidth.")
+print(f"Modelled: fused at that speed, they save {saved:.0%} of the step.")
+
+# %%
+# ``predict`` replays the trace with every such chain fused, not only the
+# norms.
+
+# sphinx_gallery_output_varies = True
+fused_step = trace.predict(qwen, fix=finding)
+assert fused_step.after_ns < (1 - saved) * fused_step.before_ns
+fused_step
+
+# %%
+# So fuse, and leave the products alone. ``layer.compile()`` on each of the
+# model's layers does it. The gain is less than the finding's cost, since each
+# fused kernel must still read and write once. After the fix, record again and
+# check the gain with :doc:`a diff <what_made_it_slower>`.
 #
 # On your own model
 # -----------------
@@ -235,8 +203,7 @@ layer = torch.nn.TransformerEncoderLayer(256, 4, device=device)
 x = torch.randn(128, 8, 256, device=device)
 mine = trace.capture(lambda: layer(x).sum().backward(), with_stack=True)
 spent = mine.breakdown()
-print(spent, spent.by("module"), sep="\n\n")
-print(mine.roofline())
+print(spent, spent.by("module"), mine.roofline(), sep="\n\n")
 
 # %%
 # Takeaways

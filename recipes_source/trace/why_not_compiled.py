@@ -126,9 +126,9 @@ findings
 # %%
 # Fix both
 # --------
-# Both fixes turn a Python value into a tensor, whose value the graph does not
-# depend on. The counter becomes a buffer. The ``if`` becomes ``torch.where``,
-# which computes both sides and chooses on the device.
+# Both fixes keep a value in a tensor. The graph reads it when it runs, so a
+# new value needs no new graph. The counter becomes a buffer. The ``if``
+# becomes ``torch.where``, which computes both sides and chooses on the device.
 
 
 class FixedLayer(nn.Module):
@@ -164,10 +164,10 @@ ax.legend()
 style.stamp(ax, Label.measured(hardware.describe("cpu")))
 
 # %%
-# The blue line is what we hoped for. The red one climbs with each step until
-# the eighth. That it then goes flat is no good news: the function is no longer
-# compiled at all. A profile of a later step would show no compiler, and only
-# eager kernels.
+# The blue line is what we hoped for. The red one climbs to ten: eight graphs
+# for the code before the ``if``, and one for each branch after it. It then
+# goes flat only because Dynamo has given up, and runs the function eagerly. A
+# profile of a later step would show no compiler, and only eager kernels.
 #
 # On your own model
 # -----------------

@@ -2,12 +2,13 @@
 
 import json
 import zipfile
-from urllib.parse import urldefrag
+from urllib.parse import quote, urldefrag
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
+from _ext import search
 from _ext.pages import ROOT, all_pages
 from tools.loopback import serving
 
@@ -71,12 +72,12 @@ def test_page_is_whole_and_self_contained(site, page, docname):
     assert page.evaluate("[...document.images].filter(i => !i.naturalWidth).map(i => i.src)") == []
     links = {urldefrag(link).url for link in page.evaluate("[...document.links].map(a => a.href)")}
     assert [a for a in links if a.startswith(site) and not (SITE / a[len(site) :]).exists()] == []
-    assert overflowing(page, "html, div.highlight pre:not(.tabular)") == []
+    assert overflowing(page, "html, div.highlight pre") == []
     if docname in RECIPES:
         check_header(page, RECIPES[docname])
     for width in 1280, 375, 320:
         page.set_viewport_size({"width": width, "height": 800})
-        assert overflowing(page, "html, div.highlight pre:not(.tabular)") == [], width
+        assert overflowing(page, "html, div.highlight pre") == [], width
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_a_phone_is_told_what_scrolls_and_can_enlarge_a_plot(site, page):
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(f"{site}recipes/embedding/place_tables.html")
     expect(page.locator(".pr-table.scrolls").first).to_be_visible()
-    expect(page.locator("pre.tabular.scrolls")).to_be_visible()
+    expect(page.locator("pre .tabular.scrolls")).to_be_visible()
     plot = page.get_by_role("link", name="load factor that it needs against rows")
     assert plot.get_attribute("href").endswith(".png")
 
@@ -119,6 +120,67 @@ def test_search_leads_to_the_right_page_with_a_sentence(site, page, words, name)
     expect(result).to_be_visible()
     assert page.locator("#search-results h2").all_inner_texts().index(result.inner_text()) < 4
     assert words.split()[-1].lower() in result.locator("+ p").inner_text().lower().replace("-", "")
+
+
+def first_result(site, page, query):
+    page.goto(f"{site}search.html?q={quote(query)}")
+    return page.locator("#search-results h2 a").first.get_attribute("href")
+
+
+def test_search_finds_each_card_first(site, page):
+    found = {
+        name: first_result(site, page, card[0].lower()) for name, card in search.cards().items()
+    }
+    assert found == {docname: f"/{docname}.html" for docname in RECIPES}
+
+
+@pytest.mark.parametrize(
+    ("pasted", "name"),
+    [
+        ((ROOT / "docs/examples/oom.txt").read_text(), "out_of_memory"),
+        (
+            "[rank3]:[E ProcessGroupNCCL.cpp:616] [Rank 3] Watchdog caught collective operation "
+            "timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE) ran for 600041 milliseconds",
+            "hung_rank",
+        ),
+        ("CUDA error: operation not permitted when stream is capturing", "make_capturable"),
+        ("RuntimeError: mat2 must be col_major, got stride (128, 1)", "scaled_mm"),
+        ("torch._dynamo hit config.recompile_limit (8)", "why_not_compiled"),
+        ("perfrecipes.trace.diff(a, b)", "what_made_it_slower"),
+        ("check_capture", "make_capturable"),
+        ("torch.func.stack_module_state", "deep_stack"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_search_finds_a_pasted_error_or_call_first(site, page, pasted, name):
+    assert first_result(site, page, pasted).endswith(f"/{name}.html")
+
+
+def test_the_entry_that_a_link_jumps_to_can_be_read_in_dark_mode(site, page):
+    page.emulate_media(color_scheme="dark")
+    page.goto(f"{site}docs/api_fp8.html#perfrecipes.fp8.quantize")
+    found = Axe().run(page, "dt:target", {"runOnly": ["color-contrast"], "preload": False}).response
+    assert found["passes"] and not found["violations"]
+
+
+def test_wrapped_code_hangs_and_is_copied_whole(site, page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(f"{site}recipes/comm/slow_rank.html")
+    line = page.locator(".listing-line", has_text="model = DistributedDataParallel")
+    lefts = line.evaluate(
+        "line => [...line.children].map(token => token.getClientRects()[0].toJSON())"
+    )
+    wrapped = [box["x"] for box in lefts if box["y"] > lefts[0]["y"] + 5]
+    assert wrapped and min(wrapped) > lefts[0]["x"] + 10
+    selected = line.evaluate(
+        "line => (getSelection().selectAllChildren(line.parentNode), getSelection().toString())"
+    )
+    assert selected.strip() in RECIPES["recipes/comm/slow_rank"].source.read_text()
+    # Only a table scrolls, and not the sentences that are printed with it.
+    assert all(
+        "Rank 7 came last" not in text for text in page.locator(".tabular").all_inner_texts()
+    )
+    assert page.locator(".listing-line", has_text="Rank 7 came last").count() == 1
 
 
 def test_the_front_page_leads_to_every_page(site, page):

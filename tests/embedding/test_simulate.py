@@ -129,7 +129,7 @@ print(embedding.simulate([range(99), range(50)], 99, sets=2).totals, "torch" in 
     assert (
         result.stdout == f"{embedding.simulate([range(99), range(50)], 99, sets=2).totals} False\n"
     )
-    assert "numba is missing" in result.stderr and "overflow" not in result.stderr
+    assert "pip install numba" in result.stderr and "overflow" not in result.stderr
 
 
 def test_ids_that_count_from_one_are_refused():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[2] / "recipes_source/fp8/ask_once.py"
+PAGE = Path(__file__).parents[2] / "docs/fp8_kernels.rst"
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 HARNESS = r"""
@@ -73,8 +73,8 @@ int main(int, char** argv) {
 
 
 def listing():
-    (block,) = re.findall(r"# \.\. code-block:: cpp\n((?:#\n|#    .*\n)+)", PAGE.read_text())
-    return textwrap.dedent(re.sub(r"(?m)^#", "", block))
+    (block,) = re.findall(r"\.\. code-block:: cpp\n((?:\n|   .*\n)+)", PAGE.read_text())
+    return textwrap.dedent(block)
 
 
 def nvcc(source, path, *options):

@@ -245,7 +245,7 @@ def test_growing_lengths_fragment_the_cache_with_no_failure():
     )
     assert found.replay(expandable_segments=True).peak_reserved < 1.1 * found.peak_requested
     tight = program.snapshot(1.3 * found.peak_requested)
-    assert tight.fits and "only by emptying" in tight.findings()[0].message
+    assert tight.fits and "empties its cache" in tight.findings()[0].message
     assert tight.replay().peak_reserved == tight.peak_reserved
 
 

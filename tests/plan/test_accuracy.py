@@ -61,7 +61,7 @@ def check_again(key):
         (row.reserved, forecast.peak_reserved),
     ):
         assert not pair or nbytes / 2**30 == pytest.approx(pair.forecast, rel=0.02)
-    assert forecast.notes[-1].startswith("Our error") and f"of {row.work}, " in forecast.notes[-1]
+    assert forecast.notes[-1].startswith("Our error") and f"of {row.work} (" in forecast.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_a_forecast_quotes_only_runs_like_it():
 def test_a_gpu_with_borrowed_constants_is_not_called_calibrated():
     forecasts = {gpu: run(torch.neg, 8, gpu=gpu) for gpu in ("H100", "RTX 4090", "B200", "H200")}
     assert [each.calibrated for each in forecasts.values()] == [True, True, False, False]
-    assert "no whole run" in repr(forecasts["B200"]) and "from the H100" in repr(forecasts["H200"])
+    assert "any whole run" in repr(forecasts["B200"]) and "from the H100" in repr(forecasts["H200"])
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_plain_layers_are_checkpointed_in_runs():
         return nn.Sequential(*layers).bfloat16()
 
     gpu = hardware.gpu("H100", memory_gb=8)
-    assert "in runs of 8" in findings(train(build(), 2**17, gpu))["checkpointing"].message
+    assert "in groups of 8" in findings(train(build(), 2**17, gpu))["checkpointing"].message
     in_runs = lambda m: lambda x: checkpoint_sequential(m, 8, x, use_reentrant=False)  # noqa: E731
     assert train(build(), 2**17, gpu, wrap=in_runs).fits
 
@@ -56,7 +56,7 @@ def test_a_cure_that_would_not_do_is_not_advised():
     }
     (advice,) = train(stack(2), 2**20, gpu).findings()
     assert advice.code == "activations"
-    percent = int(re.search(r"(\d+)% of these tokens", advice.message)[1])
+    percent = int(re.search(r"(\d+)% of the step's tokens", advice.message)[1])
     assert train(stack(2), 2**20 * percent // 100, gpu).fits
 
 

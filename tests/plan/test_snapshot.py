@@ -37,7 +37,7 @@ def test_a_step_that_does_not_fit_is_full_and_names_a_card():
     found = forecast.snapshot()
     assert not found.fits and found.peak_reserved == forecast.peak_reserved
     (finding,) = found.findings()
-    card = finding.message.partition("the replay fits on the ")[2][:-1]
+    card = finding.message.partition("the same allocations fit on the ")[2][:-1]
     assert finding.code == "full" and found.replay(gpu=card).fits
     assert found.replay().peak_requested == found.peak_requested
 

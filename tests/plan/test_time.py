@@ -231,7 +231,7 @@ def test_tensor_parallelism_waits_for_its_collectives():
         forecast = train(model, 16384, gpu=hardware.gpu("H100"))
     alone = collective(8, 16384 * 4096 * 2).time["communication"]
     assert forecast.time["communication"] == pytest.approx(8 * alone, rel=0.05)
-    assert "no batch size hides" in findings(forecast)["exposed-communication"].message
+    assert "at any batch size" in findings(forecast)["exposed-communication"].message
     assert "foreach=False" in repr(forecast)
     whole = train(stack(4, 4096), 16384)
     assert math.isclose(

@@ -88,3 +88,16 @@ def test_the_first_cell_keeps_torch_and_stops_when_every_source_fails(failing_pi
         "git",
     ]
     assert all(f"torch=={torch.__version__.partition('+')[0]}" in kept for _, kept in failing_pip)
+
+
+def test_the_first_cell_says_what_it_is_doing_and_that_there_is_no_pip(
+    failing_pip, monkeypatch, capsys
+):
+    with pytest.raises(RuntimeError):
+        setup_cell.set_up([], ["absent"])
+    assert capsys.readouterr().out.startswith("Installing absent.")
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "pip" else find_spec(n))
+    with pytest.raises(RuntimeError, match=r"(?s)has no pip.*install absent.*ensurepip"):
+        setup_cell.set_up([], ["absent"])
+    assert len(failing_pip) == 1

@@ -61,7 +61,7 @@ def test_a_break_in_each_layer_is_one_finding_at_its_line(rewrite):
             "float32 to float64",
         ),
         (lambda i: (torch.ones(2), "ab"[i % 2], [1]), "name changed from 'a' to 'b'"),
-        (lambda i: (torch.ones(2), "a", [1] * min(i + 2, 3)), "items no longer has 2 items"),
+        (lambda i: (torch.ones(2), "a", [1] * min(i + 2, 3)), "items no longer has a length of 2"),
     ],
     ids=["size", "dtype", "string", "length"],
 )

@@ -239,10 +239,10 @@ def steps_of(path, lengths, gpu="H100"):
             [1300, 1310, 1290, 1300, 1300],
             "10%",
             1,
-            "is matmul time, +300 µs. The most is +300 µs in aten::mm",
+            "is matmul time, +300 µs. The largest single change is +300 µs in aten::mm",
         ),
         ([1300, 1310, 1290, 1300, 1300], "40%", 0, "Passed, with a limit of 40%"),
-        ([1100, 800, 1400, 900, 1400], "10%", 0, "so this is no change"),
+        ([1100, 800, 1400, 900, 1400], "10%", 0, "so the difference is within the noise"),
         ([1000, 4000] * 10, "10%", 1, "Failed"),
         ([700] * 5, "0%", 0, "-300 µs"),
     ],
@@ -252,7 +252,7 @@ def test_the_gate(lengths, limit, status, words, cli, tmp_path):
     found, out, _ = cli("trace", *pair, "--fail-above", limit)
     assert found == status and words in out.splitlines()[-1]
     found, out, _ = cli("trace", *pair, "--fail-above", limit, "--json")
-    assert found == status and json.loads(out)["diff"]["changed"] == ("no change" not in words)
+    assert found == status and json.loads(out)["diff"]["changed"] == ("the noise" not in words)
 
 
 def test_the_gate_refuses_what_it_cannot_judge(cli, tmp_path):

@@ -65,7 +65,7 @@ def test_a_recording_of_the_operators_replays_as_labelled(snippet):
         ("torch.linalg.inv(torch.eye(2))", "_ex"),
         ("x.masked_fill(mask, x.min())", "torch.where"),
         ("x.histc(4)", "min and max"),
-        ("torch.linalg.eigh(square)", "no form that does not"),
+        ("torch.linalg.eigh(square)", "no variant of the routine"),
         ("torch.distributions.Normal(x, x.exp())", "validate_args=False"),
     ],
 )

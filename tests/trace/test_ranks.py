@@ -164,7 +164,7 @@ def test_the_last_whole_cycle_is_read(tmp_path, layout, cli):
     Path(str(path).format(3)).unlink()
     assert slowest(tmp_path) == 1
     out = cli("trace", tmp_path, "--cycle", -1)[1]
-    assert "Read cycle 2 of 0–2" in out and "No trace of rank 3" in out
+    assert "Read profiler cycle 2 of 0–2" in out and "No trace of rank 3" in out
     assert "numbered from 0 to 2" in cli("trace", tmp_path, "--cycle", 3)[2]
 
 

@@ -234,3 +234,11 @@ def test_there_is_no_mfu_if_much_of_the_arithmetic_has_no_model(tmp_path):
     for unseen, known in (2, True), (50, False):
         events = in_a_row(product, ("custom::conv", "conv_fprop", unseen))
         assert (load(tmp_path, events).roofline(gpu="H100").mfu is not None) == known
+
+
+def test_the_plot_names_an_operator_at_its_longest_row(data):
+    rows = trace.load(data / "h100_qwen.json.gz").roofline()
+    named = {text.get_text(): text.xy for text in rows.plot().texts}
+    add = max((row for row in rows if row.operator == "aten::add"), key=lambda row: row.gpu_ns)
+    assert named["add"] == pytest.approx((add.flops / add.nbytes, add.flops / add.gpu_ns / 1000))
+    plt.close("all")

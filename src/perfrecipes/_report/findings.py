@@ -15,7 +15,7 @@ from perfrecipes._report.units import duration, printable, ranks_named, size
 _LEADING_CODE = re.compile(r"^`(.+)` ")  # greedy, since the code may hold backticks of its own
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Finding(Result):
     """One thing worth changing."""
 
@@ -41,7 +41,7 @@ class Finding(Result):
     modelled, and None where there is no model of the fix."""
     _fix: Any = field(default=None, repr=False, compare=False, kw_only=True)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         message = textwrap.fill(
             printable(self.message),
             width=79,
@@ -102,7 +102,8 @@ class Code:
 class Findings(list[Finding], Result):
     """A list of findings that reads well when printed or shown in a notebook.
 
-    ``label`` says where their figures come from.
+    :param findings: In the order in which to show them.
+    :param label: Where their figures come from. It is kept as ``label``.
     """
 
     def __init__(self, findings: Iterable[Finding] = (), label: Label | None = None) -> None:

@@ -25,19 +25,22 @@ MAIN_STREAM = 0
 # The allocator's pools: its own, and that which all of Inductor's CUDA graphs share.
 MAIN_POOL, COMPILER_POOL = 0, 1
 # A tape's notes
-COMPILED = "Compiled code has Inductor's own kernels and buffers. Compiling itself is not timed."
+COMPILED = (
+    "Compiled code is forecast with Inductor's own kernels and buffers. Compiling itself is not "
+    "timed."
+)
 COMPILED_NOTHING = "The step calls torch.compile's wrapper, but no graph of Inductor's runs."
 GRAPH_BREAKS = (
-    "The compiled code has graph breaks, and the forecast follows them. To find them, run "
+    "The compiled code has graph breaks, and the forecast includes them. To find them, run "
     "trace.check_compile on a small model with real tensors."
 )
 GRAPHED = (
     "Compiled code is replayed as CUDA graphs. They keep a pool, and a copy of each input whose "
-    "address changes, which counts under inputs."
+    "address changes, which is counted under inputs in the table of memory."
 )
 NOT_GRAPHED = (
-    "Inductor does without a CUDA graph for code that changes an argument in place, as with a "
-    "cache whose address is not marked static."
+    "Inductor uses no CUDA graph for code that changes an argument in place, as with a cache "
+    "whose address is not marked static."
 )
 AUTOTUNED = "Autotuning is not modelled: products are priced as cuBLAS's, with nothing fused in."
 ROUTED = "Each topk is taken to spread its choices evenly, as a balanced router does."

@@ -197,7 +197,8 @@ def _float_scales(
             _codes.SCALES,
             f"Scales must be two scalars, or have the shapes ({m}, 1) and (1, {n}); these have "
             f"{tuple(scale_a.shape)} and {tuple(scale_b.shape)}. Transpose the weight's scale "
-            "with the weight, and expand a scalar to match a rowwise partner.",
+            "with the weight, and if one scale is rowwise, expand the other from a scalar to "
+            "match.",
         )
     elif not (scale_a.is_contiguous() and scale_b.is_contiguous()):
         yield _codes.SCALES, "Rowwise scales must be contiguous: call .contiguous() on them."
@@ -234,7 +235,8 @@ def _output(
     elif rowwise and out_dtype not in halves:
         yield (
             _codes.OUTPUT,
-            "Not every torch has this rowwise output type: pass out_dtype=torch.bfloat16.",
+            "Not every release of torch has this rowwise output type: pass "
+            "out_dtype=torch.bfloat16.",
         )
     elif rowwise and out_dtype == torch.float16 and bias is None:
         yield (

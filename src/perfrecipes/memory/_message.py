@@ -197,8 +197,8 @@ def _unused(shortage: Shortage, source: str | None) -> Finding | None:
             source=source,
         )
     return codes.FRAGMENTED(
-        f"{size(idle)} is reserved but unused, so there were enough bytes for the "
-        f"{size(shortage.asked)}, and not in one piece. Try "
+        f"{size(idle)} is reserved but unused, so there were enough bytes for the request of "
+        f"{size(shortage.asked)}, but not in one piece. Try "
         "PYTORCH_ALLOC_CONF=expandable_segments:True. Only the replay of a snapshot can confirm "
         "that it is enough.",
         idle,

@@ -69,8 +69,9 @@ class Snapshot(Result):
         history, notes = self._history, list(self._notes)
         if ALLOC not in history.events.action:
             notes.append(
-                "It has no history, so its peaks are only its last state. To get one, call "
-                "torch.cuda.memory._record_memory_history() before the model is built."
+                "The snapshot has no history, so its peaks are only those of its last state. To "
+                "record a history, call torch.cuda.memory._record_memory_history() before the "
+                "model is built."
             )
         elif not history.is_whole:
             notes.append(
@@ -78,19 +79,24 @@ class Snapshot(Result):
                 "higher peak may have come before it."
             )
         elif len(history.stacks) == 1:
-            notes.append("It was recorded without frames, so it names no line and no cause.")
-        if self.fits and self.label.kind != "modelled":
+            notes.append(
+                "The snapshot was recorded without stack frames, so it names no line and no cause."
+            )
+        if self.fits and self.label.kind != "modelled" and ALLOC in history.events.action:
             share = f"{self.peak_requested / max(self.peak_reserved, 1):.0%}"
             notes.append(
-                f"It does not end in a failure. Tensors fill {share} of what is reserved, at most."
+                "The snapshot does not end in an out-of-memory error. At their peak, tensors fill "
+                f"{share} of the peak reserved memory."
             )
         if self.peak_reserved > (self.capacity or math.inf) and not self.fits:
             notes.append(
-                "After the request that failed it goes on as on a card with no limit, so its peaks "
-                "are what the whole run would need."
+                "After the request that failed, the history continues as if the GPU had no limit, "
+                "so its peaks are what the whole run would need."
             )
         if len(self._step_ends) < 3 and ALLOC in history.events.action and not self._growth:
-            notes.append("Three steps were not found in it, so it cannot show a leak.")
+            notes.append(
+                "Fewer than three steps were found in the snapshot, so it cannot show a leak."
+            )
         elif (slow := self._growth) and not slow.is_notable:
             line = slow.lines.most_common(1)[0][0]
             notes.append(
@@ -249,8 +255,8 @@ class Snapshot(Result):
         history, found = self._history, []
         if as_recorded and self.fits and answer.peak_reserved != self.peak_reserved:
             found.append(
-                f"The run itself reserved {size(self.peak_reserved)}. It had an option or a pool "
-                "that the replay does not follow."
+                f"The run itself reserved {size(self.peak_reserved)}. It had an allocator option "
+                "or a pool that the replay does not model."
             )
         if not history.is_whole and answer.question.settings != history.settings:
             found.append("Tensors that are older than the history are taken to lie side by side.")
@@ -307,7 +313,9 @@ def of_data(
         if each != device
     ]
     if others:
-        notes.append(f"It also has {', '.join(others)}. Choose one with device= or --device.")
+        notes.append(
+            f"The snapshot also has {', '.join(others)}. Choose one with device= or --device."
+        )
     total = extras.total
     if gpu is not None and not extras.shortage:
         total = bind(gpu).usable_bytes(False) + 3 * 2**28  # with what that allows for CUDA

@@ -19,7 +19,7 @@ def draw(
     with style.styled_axes(ax, 4.6, label) as ax:
         ax.fill_between(ends, 0.85 * ends, 1.15 * ends, color="#E5E7EB", label="within 15%")
         ax.plot(ends, ends, color=style.GREY, linewidth=1)
-        for (source, points), marker in zip(sources.items(), itertools.cycle("os^Dv<>")):
+        for (source, points), marker in zip(sources.items(), itertools.cycle("os^DvP<X>*")):
             size = 8 if len(points) > 100 else 24
             x, y = np.array(points).T
             ax.scatter(x, y, s=size, marker=marker, label=source, zorder=3)
@@ -27,6 +27,6 @@ def draw(
         ax.set(xlabel="recorded seconds a step", ylabel="forecast")
         for axis in (ax.xaxis, ax.yaxis):
             axis.set_major_formatter("{x:g}")
-        ax.set_title(f"Forecasts against {len(every)} runs that were kept out of the fit")
-        ax.legend(loc="upper left")
+        ax.set_title(f"Forecasts against {len(every)} runs that were not used to calibrate")
+        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
     return ax

@@ -54,20 +54,25 @@ def quote(tape: Tape, timeline: Timeline, gpu: str) -> str:
     work = kind_of_work(tape, timeline)
     alike = [row for row in figures().runs if row.work == work and row.seconds]
     if same := [row for row in alike if row.gpu == gpu]:
-        return (
-            f"Our error on {counted(len(same), 'published run')} of {work}, {gpu}: {_errors(same)}"
-        )
+        runs = counted(len(same), "published run")
+        return f"Our error on {runs} of {work} ({gpu}) is {_errors(same)}"
     none = f"We have compared no published run of {work}"
     if not alike:
         return f"{none}, so the error of this forecast is not known."
-    return f"{none} on the {gpu}. On {len(alike)} with other GPUs, our error is: {_errors(alike)}"
+    runs = counted(len(alike), "such run")
+    return f"{none} on the {gpu}. On {runs} with other GPUs, our error is {_errors(alike)}"
 
 
 def _errors(rows: list[Row]) -> str:
     _, median, worst = spread(row.seconds for row in rows)
-    said = f"in time, a median of {median:.0%} and at most {worst:.0%}"
+    said = f"{worst:.0%} in time."
+    if len(rows) > 1:
+        said = f"a median of {median:.0%} in time, and at most {worst:.0%}."
     count, _, worst = spread(map(memory_of, rows))
-    return said + (f"; in memory, on {count}, at most {worst:.0%}." if count else ".")
+    if not count:
+        return said
+    bound = "at most " if count > 1 else ""
+    return f"{said} In memory it is {bound}{worst:.0%}, on {counted(count, 'run')}."
 
 
 def _layouts(across_nodes: bool) -> list[Row]:

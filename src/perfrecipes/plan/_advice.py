@@ -115,8 +115,8 @@ def _model_state(seen: Evidence) -> Iterator[Finding]:
     else:
         other = "freeze the weights in a narrower dtype, as QLoRA does in 4 bits"
     yield codes.MODEL_STATE(
-        f"{what} alone take {size(state)}, and the GPU has {size(seen.usable)}. No smaller batch "
-        f"or checkpointing helps. Shard them {cure} over at least "
+        f"{what} alone take {size(state)}, and the GPU has {size(seen.usable)}. Neither a smaller "
+        f"batch nor checkpointing helps. Shard these tensors {cure} over at least "
         f"{math.ceil(state / seen.usable)} times as many GPUs, or {other}.",
         state,
     )
@@ -146,10 +146,13 @@ def _too_large(seen: Evidence) -> Iterator[Finding]:
     several, needed = seen.tape.world_size > 1, seen.replayed.peak_reserved
     roomy = [gpu for gpu in gpus.table().values() if bind(gpu).usable_bytes(several) >= needed]
     card = min(roomy, key=lambda gpu: (gpu.memory_gb, -gpu.half_flops), default=None)
-    other = f"It would fit on the {card.name}" if card else "It fits on no one GPU that we know"
+    other = (
+        f"It would fit on the {card.name}" if card else "It fits on no single GPU that we know of"
+    )
     yield codes.TOO_LARGE(
         f"The step needs {size(needed)}, and the GPU has {size(seen.usable)}. Its peak is mostly "
-        f"{parts}. {other}. On this one, shrink or shard those by {size(needed - seen.usable)}.",
+        f"{parts}. {other}. To fit on your GPU, shrink or shard those tensors by "
+        f"{size(needed - seen.usable)}.",
         needed - seen.usable,
         source=seen.memory.source,
     )
@@ -195,11 +198,11 @@ def _checkpointing(seen: Evidence) -> Iterator[Finding]:
         peak = sum(change(Allocate(block)) for block in at_the_peak(entries))
         if peak < 0.98 * seen.peak and replay(entries, seen.usable, seen.settings).fits:
             again = sum(seen.timeline.kernels.get(call, 0) for call in repeated)
-            what = f"each of {layers}" if together == 1 else f"{layers} in runs of {together}"
+            what = f"each of {layers}" if together == 1 else f"{layers} in groups of {together}"
             yield codes.CHECKPOINTING(
                 f"Checkpointing {what} would bring the peak to about {size(peak)}, which fits. "
-                f"Running them again adds up to {elapsed(again)} a step. Use "
-                "torch.utils.checkpoint, or the model's own switch for it.",
+                f"Recomputing those layers adds at most {elapsed(again)} a step. Use "
+                "torch.utils.checkpoint, or the model's own checkpointing option.",
                 seen.peak - peak,
                 module=layers,
             )
@@ -217,9 +220,9 @@ def _activations(seen: Evidence) -> Iterator[Finding]:
     if share > 0.01:
         yield codes.ACTIVATIONS(
             f"Activations and temporaries take {size(growing)} at the peak, and there is room for "
-            f"{size(room)}. If they grow in proportion, {math.floor(100 * share)}% of these tokens "
-            "would fit. Accumulate smaller batches; at a batch of one, shorten or shard the "
-            "sequence.",
+            f"{size(room)}. If they are proportional to the number of tokens, "
+            f"{math.floor(100 * share)}% of the step's tokens would fit. Accumulate smaller "
+            "batches; at a batch of one, shorten or shard the sequence.",
             growing,
         )
 
@@ -259,9 +262,10 @@ def _logits(seen: Evidence) -> Iterator[Finding]:
         return
     there = sum(each.nbytes for each in seen.memory._blocks if each in alike)
     yield codes.FLOAT32_LOGITS(
-        f"The loss holds {round(most / block.nbytes)} float32 tensors of {shape(logits.shape)} at "
-        f"once, {size(most)} in all{'' if there else ', though not at the peak'}. Compute the head "
-        "and the loss a chunk of tokens at a time, each chunk under torch.utils.checkpoint.",
+        f"The loss holds {counted(round(most / block.nbytes), 'float32 tensor')} of "
+        f"{shape(logits.shape)} at once, {size(most)} in "
+        f"all{'' if there else ', though not at the peak'}. Compute the head and the loss a chunk "
+        "of tokens at a time, each chunk under torch.utils.checkpoint.",
         most,
         source=block.place.source,
         module=block.place.module or None,
@@ -345,8 +349,13 @@ def _remedy(worst: Event, nodes: int) -> str:
         return "Cut the model where its tensors are small, or use fewer stages."
     if worst.origin == "ddp":
         return "Give each GPU more tokens, accumulate under no_sync(), or compress to bfloat16."
-    inside = "Keep this axis inside a node, or make it smaller" if nodes > 1 else "Make it smaller"
-    return f"The next operator needs each result, so no batch size hides this axis. {inside}."
+    inside = (
+        "Keep this axis inside a node, or make it smaller" if nodes > 1 else "Make the axis smaller"
+    )
+    return (
+        "The next operator needs each result, so these collectives cannot overlap with computing "
+        f"at any batch size. {inside}."
+    )
 
 
 def _launches(seen: Evidence) -> Iterator[Finding]:
@@ -355,8 +364,8 @@ def _launches(seen: Evidence) -> Iterator[Finding]:
         kernels = seen.timeline.kernels
         mean = sum(kernels.values()) / len(kernels)
         yield codes.LAUNCH_BOUND(
-            f"The GPU waits for the host for {idle / seen.timeline.seconds:.0%} of the step: its "
-            f"{counted(len(kernels), 'kernel')} take {elapsed(mean)} "
-            f"on average. {LAUNCH_LESS}",
+            f"The GPU waits for the host for {idle / seen.timeline.seconds:.0%} of the step. The "
+            f"step has {counted(len(kernels), 'kernel')}, with a mean time of {elapsed(mean)}. "
+            f"{LAUNCH_LESS}",
             idle * 1e6,
         )

@@ -32,7 +32,10 @@ def plain_attention(tape: Tape) -> Iterator[Finding]:
     place, scores = softmaxes[largest.place.source, largest.tensor.numel]
     yield codes.PLAIN_ATTENTION(
         " ".join(each.note for each in obstacles)
-        + f" It holds {size(nbytes)} of scores at the peak, in tensors of {shape(scores.shape)}, "
+        + (
+            f" The plain kernel holds {size(nbytes)} of scores at the peak, in tensors of "
+            f"{shape(scores.shape)}, "
+        )
         + f"where a fused kernel holds none. {' '.join(each.cure for each in obstacles)}",
         nbytes,
         source=place.source,

@@ -176,13 +176,16 @@ def _regression(name: str, old: Figure, new: Figure, overflows: bool) -> Finding
     if (amount := sum(each.amount for each in parts)) <= 0.05 * (
         new.total - old.total
     ) or not parts:
-        return codes.REGRESSION(f"{message} No one line has grown by much.", subject=name)
+        return codes.REGRESSION(f"{message} No single line has grown by much.", subject=name)
     first = max(parts, key=lambda each: each.amount)
     where = "this line" if first.line else first.module or "code with no line"
     most = f", mostly in {first.operator}" if first.operator else ""
-    others = ", and others take less than they did" * (amount > 1.1 * (new.total - old.total))
+    others = ", while other lines take less than they did" * (
+        amount > 1.1 * (new.total - old.total)
+    )
     return codes.REGRESSION(
-        f"{message} The most is from {where}{most}. It takes {spell(amount)} more{others}.",
+        f"{message} The largest increase is from {where}{most}. That code takes {spell(amount)} "
+        f"more{others}.",
         source=first.line or None,
         module=first.module or None,
         subject=name,

@@ -6,7 +6,7 @@ from perfrecipes._step import codes as shared
 MODEL_STATE = Code(
     "model-state",
     "Parameters, gradients and optimizer state alone exceed the GPU.",
-    "Their bytes.",
+    "Their bytes. For a ``Job``, those that the cure saves.",
     "bytes",
 )
 UNSYNCED_GRADIENTS = Code(
@@ -31,7 +31,8 @@ ACTIVATIONS = Code(
     "activations",
     "The step does not fit, neither checkpointing nor the allocator is the cure, and fewer tokens "
     "would fit.",
-    "The bytes of activations and temporaries at the peak.",
+    "The bytes of activations and temporaries at the peak. For a ``Job``, those that the cure "
+    "saves.",
     "bytes",
 )
 TOO_LARGE = Code(
@@ -83,7 +84,7 @@ NOT_COMPILED = Code(
 UNBALANCED = Code(
     "unbalanced-stage",
     "Moving layers between a pipeline's stages would shorten the slowest by a twentieth. Or, where "
-    "no layers are found, one stage takes a fifth longer than the mean.",
+    "no layers are found, one stage takes a tenth longer than the mean.",
     "That time.",
     "µs",
 )
@@ -93,7 +94,7 @@ BUBBLE = Code(
     "That time.",
     "µs",
 )
-NO_LAYOUT = Code("no-layout", "No layout of a search fits.", "The bytes that are missing.", "bytes")
+NO_LAYOUT = Code("no-layout", "No layout of a search fits.", "None.")
 GROWING = shared.GROWING
 EXPOSED_COMMUNICATION, LAUNCH_BOUND = shared.EXPOSED_COMMUNICATION, shared.LAUNCH_BOUND
 REGRESSION = Code(

@@ -326,13 +326,16 @@ def notes_on(tape: Tape, timeline: Timeline, machine: Machine, assumed: bool) ->
     yield from sorted(tape.notes)
     if unpriced:
         calls = ", ".join(f"{name} ({counted(n, 'call')})" for name, n in unpriced.most_common())
-        yield f"No formula, so charged only for their bytes: {calls}."
+        yield (
+            "These operators have no cost formula, so their time is estimated only from their "
+            f"bytes: {calls}."
+        )
     if assumed and any(
         len(network.nodes(each.event._on_gpus()[2])) > 1 for each in timeline.collectives
     ):
         yield (
-            f"Between nodes it assumes {network.bandwidth / 1e9:g} GB/s a GPU. "
-            "Give yours as network_bandwidth."
+            f"The forecast assumes {network.bandwidth / 1e9:g} GB/s a GPU between nodes. Give "
+            "yours as network_bandwidth."
         )
     if not machine.is_calibrated:
         yield machine.caveat

@@ -26,9 +26,11 @@ _NOTABLE = 0.15
 _NOTHING = {  # by whether Dynamo met a graph break
     True: "The step asks for torch.compile, and a graph break leaves all of it eager. "
     "trace.check_compile names the line.",
-    False: "The step asks for torch.compile, and Inductor gets no graph. Dynamo skips a module of "
-    "torch.nn's own under module.compile(): use torch.compile(module), or a subclass with its own "
-    "forward.",
+    False: (
+        "The step asks for torch.compile, and Inductor gets no graph. With module.compile(), "
+        "Dynamo skips the modules that are built into torch.nn: use torch.compile(module), or a "
+        "subclass with its own forward."
+    ),
 }
 
 

@@ -132,7 +132,10 @@ def play(
     *notes, quote = notes_on(tapes[0], played[0].alone, machine, assumed)
     notes += sorted(set().union(*(tape.notes for tape in tapes)) - set(notes))
     if tapes[1:]:
-        quote = "We have compared no published run with such a forecast, so its error is not known."
+        quote = (
+            "We have not compared a pipeline's forecast with any published run, so the error of "
+            "this forecast is not known."
+        )
     busy = [each.alone.seconds for each in played]
     layers = _balance.layers_in([each.alone for each in played], busy)
 

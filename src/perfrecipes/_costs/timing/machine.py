@@ -159,8 +159,14 @@ class Machine:
     @property
     def caveat(self) -> str:
         if self.gpu == self.timed_as:
-            return "Uncalibrated: its kernels were timed alone, and no whole run on it was fitted."
-        return f"Uncalibrated: scaled by its specification from the {self.timed_as.name}."
+            return (
+                "Uncalibrated: this GPU's kernels were timed one by one, and the forecast was not "
+                "fitted to any whole run on it."
+            )
+        return (
+            f"Uncalibrated: times are scaled from the {self.timed_as.name} by this GPU's "
+            "specification."
+        )
 
     def usable_bytes(self, communicates: bool) -> int:
         """What the allocator can have. The rest is the driver's, CUDA's, cuBLAS's and NCCL's."""

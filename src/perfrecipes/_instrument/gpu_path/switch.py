@@ -89,8 +89,9 @@ def _loop_over_mixed_parameters(notes: set[str]) -> Iterator[None]:
                 group["foreach"] = False
                 changed.append(group)
                 notes.add(
-                    "The optimizer mixes DTensors and plain tensors, which its default on a GPU "
-                    "refuses. It is forecast with foreach=False: pass that, or two groups."
+                    "The optimizer mixes DTensors and plain tensors, which its default foreach "
+                    "implementation refuses on a GPU. The forecast uses foreach=False: pass that "
+                    "too, or put the two kinds in separate parameter groups."
                 )
 
     try:
@@ -145,5 +146,5 @@ def _was_meant_to_be_on(dtype: torch.dtype, entering: FrameType, notes: set[str]
             "the step enters a torch.autocast that was made before fake_tensors. With no GPU, "
             "torch switched it off, and forgot whether it was on: create it inside the block"
         )
-    notes.add("A bfloat16 autocast from before fake_tensors is taken to be enabled.")
+    notes.add("A bfloat16 autocast that was created before fake_tensors is taken to be enabled.")
     return True

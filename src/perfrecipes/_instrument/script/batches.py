@@ -70,8 +70,8 @@ class Batches:
             usual = min(first, key=lambda batch: abs(_size(batch) - mean))
             self._since_the_largest.setdefault(key, -2)
             self._notes.add(
-                "A loader's batches differ in size. The peak is that of the largest of "
-                f"{'all' if is_whole else 'the first'} {len(sizes):,} that this GPU gets."
+                "A loader's batches differ in size. The peak is for the largest of "
+                f"{'all' if is_whole else 'the first'} {len(sizes):,} batches that this GPU gets."
             )
         if differ and not is_repeatable and len(sizes) > _KEPT:
             true = itertools.chain(itertools.repeat(usual, len(sizes)), batches)
@@ -106,8 +106,8 @@ class Batches:
             return False  # its results stay on the GPU
         self.were_changed = True
         self._notes.add(
-            f"A loader for evaluation or inference was ended after {len(held):,} batches. What the "
-            "script makes of their results is smaller than in a real run."
+            f"A loader for evaluation or inference was ended after {len(held):,} batches. "
+            "Anything that the script builds from their results is smaller than in a real run."
         )
         return True
 

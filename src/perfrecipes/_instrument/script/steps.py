@@ -224,18 +224,18 @@ class Steps:
         elif taken == 1:
             timed = 0
             notes.add(
-                "The script takes one step only. A second would run beside the optimizer's state, "
-                "and need more memory."
+                "The script takes one step only. A second step would begin with any state of the "
+                "optimizer already allocated, and may need more memory."
             )
         else:
             timed = sorted(range(1, taken), key=lambda i: _flops(steps[i]))[(taken - 1) // 2]
             notes.add(
-                f"No two of the {taken} steps that were run are alike. The peak is their highest, "
-                "and a later step may pass it. The time is that of the median one."
+                f"No two of the {taken} steps that were run are alike. The peak is the highest "
+                "among them, and a later step may exceed it. The time is that of the median step."
             )
         inside = [p.owner for p in self._passes if bounds[timed] <= p.at < bounds[timed + 1]]
         calls = max(Counter(inside).values(), default=1)
-        what = f"A step is an update, with {counted(calls, 'call')} of the model."
+        what = f"A step is one optimizer update, with {counted(calls, 'call')} of the model."
         later = (
             f" The script was stopped after {counted(taken, 'step')}, so whatever it does later, "
             "such as an evaluation, is not forecast."
@@ -257,10 +257,13 @@ class Steps:
         heaviest = flops.most_common(1)[0][0]
         own = [each.at for each in self._passes if each.owner == heaviest]
         self._tape.notes.add(
-            "No optimizer steps, so a step is one call of the model or of its generate, and all "
-            "until the next."
+            "The script never steps an optimizer, so a step is one call of the model or of its "
+            "generate, and everything until the next call."
             if own[1:]
-            else "No optimizer steps, so the step runs from the first call of a model to the end."
+            else (
+                "The script never steps an optimizer, so the step runs from the first call of a "
+                "model to the end."
+            )
         )
         return own if own[1:] else [self._passes[0].at, len(self.entries)]
 

@@ -67,8 +67,8 @@ def _implicit(events: list[Event]) -> Iterator[Finding]:
     for group in _grouped(implicit, lambda e: (e.source, e.cause, e.mesh_dim)):
         first = group[0]
         remedy = (
-            "Its input is an unfinished sum. Reduce it once with redistribute(), where it is "
-            "smallest, and reuse the result."
+            "The operator's input is a partial sum. Reduce it once with redistribute(), where it "
+            "is smallest, and reuse the result."
             if first._from_partial
             else "Shard along a dimension that the operator does not need whole, or use a form of "
             "it that works on shards. If the collective is needed, say so with redistribute()."
@@ -107,7 +107,10 @@ def _prepare(events: list[Event]) -> str:
     cure = "Make the input a DTensor once, before they read it"
     styles = sorted({event._shared_input for event in events if event._shared_input})
     if not styles:
-        return f"{cure}, with DTensor.from_local. It is made inside their parent, so no plan can."
+        return (
+            f"{cure}, with DTensor.from_local. The input is made inside their parent module, so a "
+            "parallelize_module plan cannot convert it."
+        )
     parent, style = styles[0]
     name = family(parent) if len(styles) > 1 else parent
     return f'{cure}. Add to the plan: "{name}": {style}' if name else f"{cure}: apply {style}"
@@ -132,9 +135,10 @@ def _in_optimizer(events: list[Event]) -> Iterator[Finding]:
     hidden = (e for e in events if e.phase == "optimizer" and e.origin == "implicit")
     for group in _grouped(hidden, lambda e: (e.source, e.mesh_dim)):
         message = (
-            f"The update hides {_calls(group)}, for {_modules(group)}. These gradients are not "
-            "placed like their parameters, so each use of one communicates again. After "
-            "backward(), set p.grad = p.grad.redistribute(placements=p.placements) for each."
+            f"The optimizer step implicitly makes {_calls(group)}, for {_modules(group)}. These "
+            "gradients are not placed like their parameters, so each use of one communicates "
+            "again. After backward(), set p.grad = p.grad.redistribute(placements=p.placements) "
+            "for each."
         )
         yield _codes.OPTIMIZER_COLLECTIVE(
             message, _bytes(group), source=group[0].source, module=_common_module(group)

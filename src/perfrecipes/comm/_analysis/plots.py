@@ -65,7 +65,8 @@ def timeline(events: list[Event], label: Label, ax: Axes | None) -> Axes:
                 linewidth=0.9,
                 label=phase,
             )
-        ax.set_yticks(range(len(lanes)), [literal(f"{axis_name(a)} {kind}") for a, kind in lanes])
+        names = [literal(f"{axis_name(axis)} {kind}") for axis, kind in lanes]
+        ax.set_yticks([lane + 0.4 for lane in range(len(lanes))], names, va="bottom")
         ax.set_ylim(max(len(lanes), 1) - 0.5, -0.5)
         ax.grid(visible=False)
         ax.hlines([lane + 0.4 for lane in range(len(lanes))], 0.5, len(events) + 0.5, "#E5E7EB")

@@ -14,21 +14,25 @@ _MOST_NAMED = 4
 _DEPENDS = "Look for a branch or a shape that depends on the rank or on its data"
 _DOUBTS = {
     Doubt.NO_DUMP: (
-        "Calls wait for {}, of which there is no dump. A rank that dies leaves none, but a lost "
-        "file looks the same, and too many dumps are missing or too much else is wrong to tell. "
-        "Read the end of each one's log."
+        "Calls wait for {}, of which there is no dump. A rank that dies leaves no dump, but a "
+        "lost file looks the same. We cannot tell which happened, since too many dumps are "
+        "missing or too much else is wrong. Read the end of the log of each rank with no dump."
     ),
     Doubt.UNREAD: "Calls wait for {}, whose dump could not be read.",
     Doubt.OUTDATED: (
         "The job may have run on after the dump of {}: a peer has finished a call that is not in "
         "it. Dump every rank once the job has stopped, with its finished calls."
     ),
-    Doubt.NOT_SHOWN: "Calls may wait for {}, but the dumps do not show who made or lacks them.",
+    Doubt.NOT_SHOWN: (
+        "Calls may wait for {}, but the dumps do not show which ranks issued those calls and "
+        "which did not."
+    ),
     Doubt.MOST_ABSENT: "Most of a group, {}, did not issue a call and have nothing pending.",
     Doubt.CALL_TOO_MANY: "Either they stopped early, or {} made a call too many.",
     Doubt.UNRECORDED: (
         "Calls wait for {}, with nothing pending. But a rank looks the same while it waits for "
-        "another in a send or a receive. While the job hangs, py-spy dump shows which it is."
+        "another in a send or a receive. While the job hangs, py-spy dump shows whether the rank "
+        "is in such a call."
     ),
     Doubt.MAY_HAVE_FAILED: (
         "Calls wait for {}, whose last call may itself have failed, for want of a rank that no "
@@ -72,17 +76,18 @@ def advise(blame: Blame, job: Job) -> Iterator[Finding]:
     for rank, waiting in blame.dead.items():
         yield codes.NO_DUMP(
             f"Rank {rank} left no dump, and {_waiting(waiting, job)}. Every chain of waits ends "
-            "there, so the cause is on that rank or behind it. A process that has died cannot "
-            "write a dump: read the end of its log, and its host's, for a crash or the "
-            "out-of-memory killer.",
+            f"at rank {rank}, so the cause is on that rank or in something that it waits for. A "
+            "process that has died cannot write a dump: read the end of its log, and its host's "
+            "log, for a crash or the out-of-memory killer.",
             source=waiting.call.source,
             ranks=[rank],
         )
     for rank, (call, finished) in sorted(blame.stalled.items()):
         yield codes.STALLED(
             f"Rank {rank} issued {_named(call, job)} and never saw it end, though "
-            f"{ranks_named(finished)} finished it. So it waits for nobody: its GPU or its watchdog "
-            "stopped. Look for a CUDA error in its log, and an Xid error in its host's.",
+            f"{ranks_named(finished)} finished it. So it waits for nobody: its GPU or its "
+            "watchdog stopped. Look for a CUDA error in its log, and an Xid error in its host's "
+            "log.",
             source=call.source,
             ranks=[rank],
         )
@@ -90,7 +95,7 @@ def advise(blame: Blame, job: Job) -> Iterator[Finding]:
         yield _cycle(cycle, job)
     for each in blame.stuck:
         yield codes.STUCK_COLLECTIVE(
-            f"No rank is absent, yet {_waiting(each, job)}. So the dumps blame none. If the "
+            f"No rank is absent, yet {_waiting(each, job)}. So the dumps blame no rank. If the "
             "job was running, the call was only in flight. If it hung, check the network, and any "
             "size that the dumps lack, such as an all-to-all's splits.",
             source=each.call.source,
@@ -125,11 +130,12 @@ def _never_arrived(waiting: Waiting, ranks: list[int], job: Job) -> Finding:
     if dump.calls:
         last = dump.calls[-1]
         where = f", at {last.source}" if last.source else ""
-        message += f"Before it, rank {dump.rank} last called {_named(last, job)}{where}. "
+        message += f"Before that call, rank {dump.rank} last called {_named(last, job)}{where}. "
     message += (
-        f"With nothing pending, the {'host was' if len(ranks) == 1 else 'hosts were'} busy or had "
-        "left the loop. Look for a branch, a data loader or a file that differs by rank. While the "
-        "job hangs, py-spy dump shows the line."
+        f"{who.capitalize()} had no call pending, so the "
+        f"{'host was' if len(ranks) == 1 else 'hosts were'} busy or had left the loop. Look for a "
+        "branch, a data loader or a file that differs by rank. While the job hangs, py-spy dump "
+        "shows the line."
     )
     if waiting.call.on_gloo:
         message += " It also shows a send or a receive, which gloo does not record."
@@ -141,8 +147,8 @@ def _cycle(cycle: Cycle, job: Job) -> Finding:
     unnamed = "" if cycle.odd else "The dumps do not show which of them is out of step. "
     first = (cycle.odd or cycle.members)[0]
     return codes.WAIT_CYCLE(
-        f"These wait for each other: {_listed(steps)}. {unnamed}Make every rank use its groups in "
-        "the same order, and pair each send with a receive, as batch_isend_irecv does.",
+        f"These ranks wait for each other: {_listed(steps)}. {unnamed}Make every rank use its "
+        "groups in the same order, and pair each send with a receive, as batch_isend_irecv does.",
         source=next(each.call.source for each in cycle.calls if first in each.ranks),
         ranks=cycle.odd,
     )
@@ -161,8 +167,8 @@ def _mismatch(mismatch: Mismatch, job: Job) -> Finding:
             message += "The dumps do not show which size is right. "
         else:
             message += (
-                "Either these are one message, or one rank has not issued its half: the dumps "
-                "hold too few of the earlier messages to count them. "
+                "Either this send and this receive belong together, or one rank has not issued "
+                "the matching call. The dumps hold too few of the earlier messages to tell. "
             )
         message += "Make both work out the shape alike, or send the shape first."
     elif len(mismatch.sides) == 1:

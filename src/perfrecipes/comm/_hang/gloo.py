@@ -80,8 +80,8 @@ def complete(job: Job, size: int, size_is_known: bool) -> dict[str, list[int]]:
         if is_late and is_whole and not others and members == last.keys() and _all_met(last):
             job.notes.append(
                 f"Every rank of {job.descriptions.get(group, group)} made its last call, so that "
-                "is taken to have ended. The dumps were written after its timeout, so they cannot "
-                "rule out that it failed on the network."
+                "call is taken to have ended. The dumps were written after the call's timeout, so "
+                "they cannot rule out that it failed on the network."
             )
         elif is_late:
             for call in last.values():

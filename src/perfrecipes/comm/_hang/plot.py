@@ -51,12 +51,14 @@ def _arrows(ax: Axes, wait: Wait, row_of: dict[int, int], radius: float) -> None
     ax.plot(wait.ranks, [row_of[rank] for rank in wait.ranks], color=style.SKY, linewidth=4)
     for target in wait.waits_for[:_MOST_ARROWS]:
         start = min(wait.ranks, key=lambda rank: abs(rank - target))
-        bend = 0.4 if row_of[start] == row_of[target] else 0
-        arrow = {"arrowstyle": "-|>", "color": style.GREY, "connectionstyle": f"arc3,rad={bend}"}
-        ax.annotate(
-            "",
-            (target, row_of[target]),
-            (start, row_of[start]),
-            arrowprops=arrow | {"shrinkA": radius, "shrinkB": radius},
-            zorder=2,
-        )
+        low, high = float(row_of[start]), float(row_of[target])
+        arrow = {"arrowstyle": "-|>", "color": style.GREY, "shrinkA": 0, "shrinkB": radius}
+        if low == high:
+            arrow |= {"connectionstyle": "arc3,rad=0.4", "shrinkA": radius}
+        else:
+            # A column holds one rank, so a line that changes column between rows meets no other.
+            side = 1 if low > high else -1
+            turns = [low, high + 0.75 * side, high + 0.4 * side]
+            ax.plot([start, start, target], turns, color=style.GREY, linewidth=1)
+            start, low = target, turns[-1]
+        ax.annotate("", (target, high), (start, low), arrowprops=arrow, zorder=2)

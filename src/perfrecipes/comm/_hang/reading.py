@@ -71,7 +71,7 @@ def read_folder(folder: Path) -> Job:
     if unread:
         job.notes.append(f"Not read: {named}.")
     if others := len(paths) - len(job.files):
-        job.notes.append(f"Passed over, as no dump: {counted(others, 'file')}.")
+        job.notes.append(f"Skipped {counted(others, 'file')} with no dump.")
     return job
 
 

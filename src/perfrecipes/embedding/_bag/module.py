@@ -34,18 +34,26 @@ File = str | os.PathLike[str]
 class CachedEmbeddingBag(torch.nn.Module):
     """Embedding tables in host memory, under one cache on ``device`` that behaves as FBGEMM's.
 
-    ``rows`` and ``dim`` give one table's shape, or list those of several. Rows are float32 and
-    start as standard normal. Train them with a :class:`BagOptimizer`, which steps by this bag's
-    ``optimizer``: ``"sgd"``, or FBGEMM's ``"rowwise_adagrad"`` with ``eps``. Or give ``lr`` for
-    FBGEMM's fused step, which each backward pass takes by itself. ``requires_grad_(False)``, here
-    or on a module around this one, freezes the rows, as ``lr=0`` does.
+    Rows are float32 and start as standard normal. Train them with a :class:`BagOptimizer`.
+    ``requires_grad_(False)``, here or on a module around this one, freezes them, as ``lr=0`` does.
 
-    ``load_factor`` (0.2 by default) or ``sets`` sizes the cache, and 0 for either means none.
-    ``policy`` is ``"lru"``, ``"lfu"``, or ``"lru_locked"`` for FBGEMM's ``prefetch_pipeline``.
-
-    With ``file``, the tables are a memory-mapped ``.npy`` file. It must be new, unless
-    ``resume=True`` says to train the rows that it holds. ``resume="unflushed"`` also accepts a
-    file whose writer was killed.
+    :param rows: The table's height, or a list with that of each table.
+    :param dim: The table's width, or a list with that of each table.
+    :param mode: How a bag's rows are pooled: ``"sum"`` or ``"mean"``.
+    :param lr: Give it for FBGEMM's fused step, which each backward pass takes by itself, with no
+        :class:`BagOptimizer`.
+    :param load_factor: The cache's lines, as a share of the rows. The default is 0.2, and 0 means
+        no cache.
+    :param sets: The cache's size in sets, in place of ``load_factor``. 0 means no cache.
+    :param ways: The lines in a set, a power of two. FBGEMM has 32, or 64 on AMD's GPUs.
+    :param policy: ``"lru"``, ``"lfu"``, or ``"lru_locked"`` for FBGEMM's ``prefetch_pipeline``.
+    :param device: Where the cache is, and so the output.
+    :param file: A ``.npy`` file to keep the tables in, memory-mapped. It must be new, unless you
+        pass ``resume``.
+    :param resume: True trains the rows that ``file`` holds. ``"unflushed"`` also accepts a file
+        whose writer was killed.
+    :param optimizer: The rule of a step: ``"sgd"``, or FBGEMM's ``"rowwise_adagrad"``.
+    :param eps: What Adagrad adds to the root of a row's sum, before it divides by that.
     """
 
     specialize = True

@@ -49,9 +49,15 @@ class Prefetch(NamedTuple):
 
 
 class Cache:
-    """FBGEMM's set-associative cache over ids below ``rows``, one batch at a time.
+    """FBGEMM's set-associative cache, one batch at a time.
 
     ``tags[set * ways + way]`` is the id in a line, or -1.
+
+    :param rows: The table's height. Every id is below it.
+    :param sets: The number of sets. A hash of an id picks its set.
+    :param ways: The lines in a set, a power of two. FBGEMM has 32, or 64 on AMD's GPUs.
+    :param policy: Which row a full set evicts: ``"lru"``, ``"lfu"``, or ``"lru_locked"`` for
+        FBGEMM's ``prefetch_pipeline``.
     """
 
     _keys, _homes = np.empty(0, np.int64), np.empty(0, np.int32)  # only a sparse one has any

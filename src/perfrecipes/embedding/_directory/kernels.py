@@ -14,7 +14,10 @@ Ints = NDArray[np.int64]
 try:
     import numba
 except ImportError:
-    warnings.warn("numba is missing, so the cache runs a hundred times slower", stacklevel=2)
+    warnings.warn(
+        "numba is missing, so the cache runs tens of times slower. Install it: pip install numba",
+        stacklevel=2,
+    )
 
     def compiled(function: F) -> F:
         # The hash is meant to wrap around.

@@ -17,11 +17,11 @@ from perfrecipes.memory._data.messages import Card
 _FULL = 0.95  # of the card, in a snapshot that has no history to show a failure
 _STATE = "Shard the model with FSDP2, or train adapters on frozen weights"
 _CURES = {
-    "activations": "Use a smaller batch or checkpoint the layers, and for inference, no_grad",
-    "temporaries": "Use a smaller batch, or compute the largest of them in chunks",
+    "activations": "Use a smaller batch or checkpoint the layers. For inference, use no_grad",
+    "temporaries": "Use a smaller batch, or compute the largest temporaries in chunks",
     "backward pass": "Use a smaller batch, or shard the gradients with FSDP2",
-    "optimizer state": "Shard it with FSDP2, or use an 8-bit optimizer",
-    "parameters": "Load them in fewer bits, or shard them with FSDP2",
+    "optimizer state": "Shard the optimizer state with FSDP2, or use an 8-bit optimizer",
+    "parameters": "Load the parameters in fewer bits, or shard them with FSDP2",
     "gradients": _STATE,
     "communication": "Shard layer by layer, so that less is gathered at once",
 }
@@ -76,7 +76,7 @@ def _card(history: History, step_ends: list[int]) -> str:
     usable = {bind(gpu).usable_bytes(False): gpu.name for gpu in reversed(cards)}
     for capacity in sorted(each for each in usable if each >= history.requested.max())[:3]:
         if ask(history, Question(history.settings, capacity), step_ends, False).replayed.fits:
-            return f" As it is, the replay fits on the {usable[capacity]}."
+            return f" Replayed with no change, the same allocations fit on the {usable[capacity]}."
     return ""
 
 
@@ -84,7 +84,7 @@ def _growing(growth: Growth, history: History, capacity: int | None) -> Finding:
     line, rate = growth.lines.most_common(1)[0][0], growth.rate
     unit = growth.unit
     if history.failure:
-        when = f"By the last whole {unit} that was {size(growth.held)}"
+        when = f"By the last whole {unit}, the total had reached {size(growth.held)}"
     elif capacity:
         left = max(capacity - int(history.requested.max()), 0) // rate
         when = f"At that rate the GPU is full after about {counted(left, 'more step')}"
@@ -101,13 +101,14 @@ def _growing(growth: Growth, history: History, capacity: int | None) -> Finding:
         )
     elif len(growth.lines) > 2:
         cure = (
-            f"It comes from {len(growth.lines)} lines{through}, as when a kept loss or output "
-            "holds its whole graph. Keep .item() or .detach().cpu(), or use no_grad for that pass."
+            f"The growth comes from {len(growth.lines)} lines{through}, as when a kept loss or "
+            "output holds its whole graph. Keep only the result of .item() or .detach().cpu(), or "
+            "use no_grad for that pass."
         )
     else:
         cure = (
-            f"Something keeps what this line makes{through}. Keep .item() or .detach().cpu() in "
-            "its place."
+            f"Something holds on to the tensors that this line makes{through}. Keep only the "
+            "result of .item() or .detach().cpu() instead."
         )
     each = "step" if unit == "step" else "pass of the last loop"
     message = f"Each {each} leaves {size(rate)} more on the GPU. {when}. {cure}"

@@ -41,14 +41,15 @@ def judge(
             f"Of that, {size(idle)} is unused: too little for a setting of the allocator to help."
         )
     elif needed > room:
-        spare = f"Even with no unused memory it needs {size(needed)}."
+        spare = f"Even with no unused memory, the program needs {size(needed)}."
     else:
         spare = (
-            f"Of that, {size(idle)} is unused, and no setting that was replayed recovers enough."
+            f"Of that, {size(idle)} is unused, and none of the allocator settings that we "
+            "simulated recovers enough."
         )
     full = codes.FULL(
-        f"Tensors take {size(shortage.allocated)} and {size(asked)} more was asked for, where the "
-        f"allocator can have {size(room)}. {spare} {when_full()}",
+        f"Tensors take {size(shortage.allocated)} and {size(asked)} more was asked for. The "
+        f"allocator can have at most {size(room)}. {spare} {when_full()}",
         needed,
         source=source,
     )
@@ -61,8 +62,8 @@ def _huge(asked: int, card: int, source: str | None) -> Iterator[Finding]:
         amount = "over 1 EiB" if asked >= 2**60 else size(asked)
         yield codes.HUGE_REQUEST(
             f"One tensor of {amount} was asked for, which is {share}. Check its shape for a "
-            "broadcast that you did not mean. If it is meant, such as attention's scores or a "
-            "loss's logits, compute it in chunks or with a fused kernel.",
+            "broadcast that you did not intend. If the tensor is meant to be this large, as with "
+            "attention's scores or a loss's logits, compute it in chunks or with a fused kernel.",
             asked,
             source=source,
         )
@@ -111,7 +112,8 @@ def _with_room(shortage: Shortage, card: Card, source: str | None) -> Finding:
             source=source,
         )
     return codes.REFUSED(
-        f"{free}, so the figures do not show the cause. Look for a memory fraction, a process "
-        "that has just ended, or a limit of the system's, as under Windows or WSL.",
+        f"{free}, so the figures do not show the cause. Look for a call of "
+        "set_per_process_memory_fraction, a process that has just ended, or a limit of the "
+        "system's, as under Windows or WSL.",
         source=source,
     )

@@ -39,7 +39,7 @@ class Unused:
             f"{size(shortage.asked)} was asked for, with {size(shortage.free)} free and "
             f"{size(idle)} reserved but unused"
         )
-        outcome = "fits, in" if is_known else "gets past this request, in"
+        outcome = "fits, and reserves" if is_known else "gets past this request, and reserves"
         return self._explain(
             problem,
             (idle, shortage.private, shortage.other_streams),
@@ -59,16 +59,16 @@ class Unused:
         if retries >= (1 if history.is_modelled else 2):
             self._capacity = capacity or reserved
             problem = (
-                f"It fits only by emptying the allocator's cache, {counted(retries, 'time')}, "
-                "which waits for the GPU each time"
+                "The run fits only because the allocator empties its cache "
+                f"{counted(retries, 'time')}, and that makes it wait for the GPU"
             )
             found = self._explain(
                 problem,
                 (reserved - requested, private, None),
                 lambda answer: answer.replayed.fits and not answer.recurring_flushes(),
-                "has no need to, and takes",
+                "does not empty the cache, and reserves",
             )
-            cure = "No other setting avoids that in a replay, so lower the peak."
+            cure = "No other setting avoids that in a replay of the allocations, so lower the peak."
             return found or codes.FRAGMENTED(f"{problem}. {cure}", reserved - requested)
         # What was cached before the history began may have served a higher peak.
         gap = max(
@@ -80,7 +80,7 @@ class Unused:
             f"The allocator reserves {size(reserved)}, for a peak of {size(requested)} in tensors",
             (reserved - requested, private, None),
             lambda answer: answer.replayed.fits and answer.peak_reserved < reserved - gap / 3,
-            "takes",
+            "reserves",
         )
 
     def _explain(
@@ -98,7 +98,10 @@ class Unused:
         def confirmed(*options: tuple[str, Question]) -> str | None:
             for words, question in options:
                 if is_cured(answer := ask(history, question, self._ends, False)):
-                    return f"{words} the replay {outcome} {size(answer.peak_reserved)}."
+                    return (
+                        f"{words} a replay of the allocations {outcome} "
+                        f"{size(answer.peak_reserved)}."
+                    )
             return None
 
         settings = [(words, replace(as_it_is, settings=each)) for words, each in self._settings()]
@@ -114,7 +117,10 @@ class Unused:
         one_stream = _ON_ONE_STREAM, replace(as_it_is, one_stream=True)
         is_theirs = has_streams if streams is None else streams >= idle / 2
         if is_theirs and (cure := confirmed(*settings[:1] * (streams is not None), one_stream)):
-            why = "Each stream has a cache of its own, and a block waits for all that have used it"
+            why = (
+                "Each stream has a cache of its own, and a freed block cannot be reused until "
+                "every stream that used it has finished with it"
+            )
             return codes.OTHER_STREAM(f"{problem}. {why}. {cure}", streams or idle, source=source)
         if cure := confirmed(*settings):
             why = "The free memory is in pieces that are too small for the later requests"

@@ -186,7 +186,10 @@ def _blocks(
         stray = f"{counted(len(unended), 'block')} of {size(sum(unended.values()))}"
         if sum(unended.values()) > 0.02 * sum(each.size for each in last):
             raise ValueError(f"its history leaves {stray} that its segments lack")
-        notes.append(f"The history leaves {stray} that the segments lack. They count as alive.")
+        notes.append(
+            f"The history ends with {stray} still allocated, which the snapshot's segments do not "
+            "show. That memory is counted as in use."
+        )
 
     allocations = [trace[place] for place in born.tolist()]
     numbers = map(

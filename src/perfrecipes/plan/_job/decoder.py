@@ -97,17 +97,19 @@ class Decoder:
         """Where the kernels that transformers runs by default are not those of a tuned job."""
         if self._is_recurrent:
             yield (
-                "Its state-space or linear-attention layers run as transformers' fallback in plain "
-                "PyTorch. Their own kernels, such as mamba-ssm's or fla's, are many times faster "
-                "and smaller. With those, these figures and their order do not hold."
+                "The model's state-space or linear-attention layers run as transformers' fallback "
+                "in plain PyTorch. Dedicated kernels, such as mamba-ssm's or fla's, are many "
+                "times faster and use far less memory. If you use such kernels, these figures and "
+                "the ranking of layouts do not hold."
             )
         if 0 < (getattr(self.config, "sliding_window", None) or 0) < length and (
             "sliding_attention"
             in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
         ):
             yield (
-                "Its sliding window is a mask on whole sequences, as in transformers' default "
-                "attention. Flash or flex attention would skip what it masks, and be faster."
+                "The model's sliding window is forecast as a mask on whole sequences, as in "
+                "transformers' default attention. Flash or flex attention would skip the masked "
+                "positions, and be faster."
             )
 
     def record(

@@ -30,13 +30,14 @@ if TYPE_CHECKING:
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _METHOD = (
-    "Each kind of layer was recorded once, and its kernels are cut to each rank's share. Weights "
-    "and AdamW are in float32. With expandable segments, reserved memory is taken to be 5% above "
-    "allocated."
+    "Each kind of layer was recorded once, and its kernels are scaled down to each rank's share "
+    "of the work. Weights and AdamW are in float32. With expandable segments, reserved memory is "
+    "taken to be 5% above allocated."
 )
 _UNTIED = (
-    "The first and the last stage each hold a copy of the tied embedding. torch's pipelines do not "
-    "keep the two equal, and the all-reduce that would is not forecast."
+    "The first and the last stage each hold a copy of the tied embedding. torch's pipelines do "
+    "not keep the two equal, and the forecast leaves out the all-reduce that would keep them "
+    "equal."
 )
 _WHOLE = "In a pipeline, FSDP2 keeps a stage's weights and gradients whole until the step ends."
 
@@ -237,8 +238,8 @@ class Job:
             yield _WHOLE
         if self._is_assumed and layout.gpus > machine.network.gpus_per_node:
             yield (
-                f"Between nodes it assumes {machine.network.bandwidth / 1e9:g} GB/s a GPU. Give "
-                "your own bandwidth, or the output of nccl-tests."
+                f"The forecast assumes {machine.network.bandwidth / 1e9:g} GB/s a GPU between "
+                "nodes. Give your own bandwidth, or the output of nccl-tests."
             )
         if not machine.is_calibrated:
             yield machine.caveat
@@ -271,5 +272,5 @@ class Job:
                 code = codes.MODEL_STATE if words == 'shard="all"' else code
                 yield code(f"{problem} With {words} it would need {size(peak)}.", needed - peak)
                 return
-        cure = "No change of batch, sharding or checkpointing is enough. Job.search finds a layout."
+        cure = "No change of batch, sharding or checkpointing is enough. Try Job.search."
         yield codes.TOO_LARGE(f"{problem} {cure}", needed - seen.usable)

@@ -9,7 +9,7 @@ from perfrecipes._report.table import Table
 
 _COLOURS = {
     "data parallel alone": style.BLUE,
-    "with tp, cp or ep": style.ORANGE,
+    "with other axes, and no pipeline": style.ORANGE,
     "with a pipeline": style.GREEN,
 }
 

@@ -124,7 +124,7 @@ def search(
     if not fitting:
         needed = _gpus_needed(steps, gpus, sequences)
         cure = (
-            f"It would fit on {needed:,} GPUs, the first doubling that is enough."
+            f"If you keep doubling the number of GPUs, the job would first fit on {needed:,} GPUs."
             if needed
             else "More GPUs are no cure by themselves."
         )
@@ -276,8 +276,11 @@ def _networks(
         if (gain := seconds[0] / min(seconds) - 1) > 0.05:
             winner = rivals[seconds.index(min(seconds))]
             yield (
-                f"The network makes this order unsure: at {words} its bandwidth, {winner} would "
-                f"be {gain:.0%} faster than the best."
+                f"This ranking depends on the network: at {words} its bandwidth, {winner} would "
+                f"be {gain:.0%} faster than the layout ranked first."
             )
             return
-    yield "At a quarter of the network's bandwidth, no other mesh would be 5% faster than the best."
+    yield (
+        f"At a quarter of the network's bandwidth, none of the best {_RIVALS} meshes would be 5% "
+        "faster than the one ranked first."
+    )

@@ -39,8 +39,8 @@ SCAN_DIM = _pattern(
 )
 RANDOM_BODY = _pattern(
     "random-body",
-    "The body draws random numbers, and a backward that recomputes the step draws others. Draw "
-    "the masks or noise outside and pass them as xs.",
+    "The body draws random numbers, and a backward that recomputes the step draws different ones. "
+    "Draw the masks or noise outside and pass them as xs.",
     "wrong output",
     "wrong gradient",
     "wrong result when compiled",
@@ -60,7 +60,8 @@ XS_CHANGED = _pattern(
 )
 INIT_WITHOUT_GRAD = _pattern(
     "init-without-grad",
-    "init needs no gradient, so scan may pass none from step to step. Call requires_grad_() on it.",
+    "init needs no gradient, so scan may pass no gradient from step to step. Call "
+    "requires_grad_() on init.",
     "wrong gradient",
 )
 SUMMED_CARRY = _pattern(
@@ -83,7 +84,7 @@ ALIASED_OUTPUT = _pattern(
 IN_PLACE = _pattern(
     "in-place",
     "The body changes its carry or its x in place, which scan does not allow. Make a new tensor: "
-    "write c = c + x for c += x or c.add_(x).",
+    "write c = c + x instead of c += x or c.add_(x).",
     "wrong output",
     "error",
 )

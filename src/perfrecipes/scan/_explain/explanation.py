@@ -155,7 +155,7 @@ def explain(body: Body, init: Any, xs: Any, save: Save = "default", *, dim: int 
     if held > loop_bytes and not found:
         message = (
             f"scan holds {held:,} bytes where a Python loop holds {loop_bytes:,}. "
-            'save="recompute" keeps only the carries, and save="sqrt" few of those.'
+            'save="recompute" keeps only the carries, and save="sqrt" keeps only a few of those.'
         )
         found.append(codes.MORE_THAN_A_LOOP(message, held - loop_bytes))
     graphs = partition.joint, partition.forward, partition.backward

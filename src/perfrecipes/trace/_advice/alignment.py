@@ -83,7 +83,10 @@ def _finding(work: Work, sites: Sites, chosen: Array, by_name: Array) -> Finding
         kernel = short_name(work.scope.columns.name_of(work.events[worst]), 100)
         evidence = f"The longest ran {kernel}, which loads under 16 bytes at once."
     else:
-        evidence = "The longest reached under half of the roof."
+        evidence = (
+            "The longest ran at under half the speed that the GPU's peak FLOP/s and bandwidth "
+            "allow."
+        )
     if lengths := _odd_lengths(operands):
         multiple = _ALIGNMENT_BYTES // operands[0].itemsize
         padding = " and ".join(f"{n:,} to {n + -n % multiple:,}" for n in lengths)
@@ -92,7 +95,9 @@ def _finding(work: Work, sites: Sites, chosen: Array, by_name: Array) -> Finding
             f"pad {padding}, a multiple of {multiple}."
         )
         if len(operands[0].shape) > 2:
-            remedy += " If that is attention's length, mask the padding, or use fused attention."
+            remedy += (
+                " If that is attention's sequence length, mask the padding, or use fused attention."
+            )
     else:
         remedy = "Make each dimension, and the offset of each slice, a multiple of 16 bytes."
     message = (

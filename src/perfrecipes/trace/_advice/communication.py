@@ -37,9 +37,10 @@ def _finding(work: Work, sites: Sites, ns: int, alone: bool) -> Finding:
     )
     worst = times.most_common(1)[0][0]
     message = (
-        f"For {share(scope, ns)} a collective ran and no other kernel did: {listed}. Computing hid "
-        f"another {duration(busy(work.events[communicates]) - ns)}. "
-        f"{_remedy(work, worst, kinds == worst)} A collective also waits for its slowest rank"
+        f"For {share(scope, ns)} a collective ran and no other kernel did: {listed}. Another "
+        f"{duration(busy(work.events[communicates]) - ns)} of communication overlapped with "
+        f"computing. {_remedy(work, worst, kinds == worst)} A collective also waits for its "
+        "slowest rank"
     )
     alone_only = ", which one rank's trace cannot show: read all the ranks' traces together."
     message += alone_only if alone else ", so cure any straggler first."
@@ -67,19 +68,26 @@ def _remedy(work: Work, kind: str, chosen: Array) -> str:
         )
     if mostly(inside("FSDP::", "FullyShardedDataParallel")):
         return (
-            "These are FSDP's: shard each block by itself, prefetch the next, reduce in bfloat16, "
-            "or give each rank a larger batch."
+            "These collectives are FSDP's: shard each block by itself, prefetch the next, reduce "
+            "in bfloat16, or give each rank a larger batch."
         )
     if kind == "all_reduce" and is_ddp and mostly(inside("autograd::engine")):
         return (
-            "These are DDP's gradients: give each rank a larger batch, accumulate under no_sync(), "
-            "or, if they are in float32, compress them with bf16_compress_hook."
+            "These collectives carry DDP's gradients: give each rank a larger batch, accumulate "
+            "under no_sync(), or, if they are in float32, compress them with bf16_compress_hook."
         )
     if kind in ("all_to_all", "send_recv", "send", "recv"):
-        return "Start them earlier, and compute on another batch or part of the batch meanwhile."
+        return (
+            "Start the collectives earlier, and compute on another batch or part of the batch "
+            "meanwhile."
+        )
     if mostly(among(events["stream"], events["stream"][computes])):
         return (
-            "They run on the stream that computes, as tensor parallelism's do, so nothing can hide "
-            "them: use fewer ranks for it, or kernels that fuse the collective with its neighbour."
+            "These collectives run on the compute stream, as in tensor parallelism, so nothing "
+            "can overlap with them. Use fewer ranks in their group, or kernels that fuse the "
+            "collective with its neighbour."
         )
-    return "Start them earlier with async_op=True, and wait only where the result is needed."
+    return (
+        "Start the collectives earlier with async_op=True, and wait only where the result is "
+        "needed."
+    )

@@ -17,15 +17,16 @@ def faults(scope: Scope) -> Iterator[Finding]:
     columns = scope.columns
     if not (len(columns.gpu) or len(columns.calls) or len(columns.operators) or len(columns.steps)):
         yield codes.EMPTY_TRACE(
-            "The trace holds no operator, call or kernel. A schedule begins a new cycle after its "
-            "last active step, and an export after that is empty: give it repeat=1."
+            "The trace holds no operator, call or kernel. The profiler's schedule begins a new "
+            "cycle after its last active step, and an export after that is empty: give the "
+            "schedule repeat=1."
         )
     early = columns.gpu[launched_earlier(columns) & (columns.gpu["kind"] == KERNEL)]
     if len(early) and early["end"].max() > (scope.start if scope.step is not None else -1):
         message = (
-            f"{counted(len(early), 'kernel')} ran with no recorded launch: queued before "
-            "recording began, they inflate the summary's totals, and the breakdown sets them "
-            "apart. Synchronize before the profiler's first active step."
+            f"{counted(len(early), 'kernel')} ran with no recorded launch. Such kernels were "
+            "queued before recording began. They inflate the summary's totals, and the breakdown "
+            "counts them separately. Synchronize before the profiler's first active step."
         )
         yield codes.LAUNCHED_BEFORE_RECORDING(message, int(durations(early).sum()) / 1000)
 
@@ -50,16 +51,17 @@ def faults(scope: Scope) -> Iterator[Finding]:
         seen = np.flatnonzero(columns.launches)
         if not len(seen):
             remedy = (
-                "It recorded no kernel at all: ask for the GPU's activity in every profiler "
-                "session, the first too, and look for a CUPTI error in the program's output."
+                "The profiler recorded no kernel at all: ask for the GPU's activity in every "
+                "profiler session, the first too, and look for a CUPTI error in the program's "
+                "output."
             )
         elif rows[0] > seen[-1]:
-            remedy = "They are the last ones: synchronize before the recording ends."
+            remedy = "The missing kernels are the last ones: synchronize before the recording ends."
         else:
             remedy = "Record fewer steps, in a new process, and after a warm-up step."
         message = (
             f"The profiler has no kernel for {counted(len(rows), 'launch', 'launches')} of "
-            f"{len(rows) + len(seen):,}. The time in which they may have run is not counted as "
-            f"idle. {remedy}"
+            f"{len(rows) + len(seen):,}. The time in which the missing kernels may have run is "
+            f"not counted as idle. {remedy}"
         )
         yield codes.LOST_KERNELS(message, scope.unseen.total / 1000)

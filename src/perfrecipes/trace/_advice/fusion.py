@@ -100,13 +100,13 @@ def _attention_finding(work: Work, sites: Sites, chosen: Array, softmaxes: Array
             "torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION) to be told why."
         )
     else:
-        remedy = "Call F.scaled_dot_product_attention, which never stores them."
+        remedy = "Call F.scaled_dot_product_attention, which never stores the scores."
         if source and "transformers/" in source:
             remedy += ' If this model supports it, load it with attn_implementation="sdpa".'
     message = (
-        f"Attention as a product, a softmax and a product takes {share(work.scope, ns)}. Its "
-        f"{counted(int(softmaxes.sum()), 'softmax', 'softmaxes')} alone take "
-        f"{duration(work.ns[softmaxes].sum())}{size}. {remedy}"
+        "Attention runs unfused, as a matrix product, a softmax and another product, and takes "
+        f"{share(work.scope, ns)}. Of that, {duration(work.ns[softmaxes].sum())} is in "
+        f"{counted(int(softmaxes.sum()), 'softmax', 'softmaxes')}{size}. {remedy}"
     )
     return codes.UNFUSED_ATTENTION(message, ns / 1000, source=source, module=module)
 
@@ -155,11 +155,13 @@ def _elementwise_finding(work: Work, sites: Sites, chosen: Array) -> Finding:
     if 10 * in_optimizer < 9 * ns:
         remedies.append("Fuse them with torch.compile, on those parts or on the whole model.")
     if 10 * in_optimizer > ns:
-        remedies.append(f"{duration(in_optimizer)} is the optimizer's: build it with fused=True.")
+        remedies.append(
+            f"The optimizer accounts for {duration(in_optimizer)}: build it with fused=True."
+        )
     message = (
-        f"{int(chosen.sum()):,} elementwise kernels and reductions ran one after another, "
-        f"for {share(work.scope, ns)}. Each writes to memory what the next may read back."
-        f"{f' The most: {places}.' if places else ''} {' '.join(remedies)}"
+        f"{int(chosen.sum()):,} elementwise kernels and reductions ran one after another, for "
+        f"{share(work.scope, ns)}. Each writes to memory what the next may read "
+        f"back.{f' Where they take longest: {places}.' if places else ''} {' '.join(remedies)}"
     )
     source, module = sites.costliest(chosen, work.ns)
     return codes.UNFUSED_ELEMENTWISE(message, ns / 1000, source=source, module=module)

@@ -35,7 +35,7 @@ WORTH_NAMING_NS = 500_000
 _WARM_UP = "warm up before you record"
 _UNSEEN = (
     "The wait is for something that the trace does not show, such as another GPU, another process "
-    "or work from before the recording. Record a later step, and see if it stays."
+    "or work from before the recording. Record a later step, and see if the wait is still there."
 )
 _CALL_REMEDIES = {
     "GetDeviceProperties": "Ask once for each device and keep the answer, or read the one field "
@@ -156,7 +156,7 @@ def _blocked(scope: Scope, when: Intervals) -> Finding:
     calls, rows = scope.columns.calls, _blocking(scope, when)
     call = commonest_call(scope, rows)
     if 2 * (gaps.held_up(scope) & when).total > when.total:
-        remedy = f"Work that it had launched did not start either. {_UNSEEN}"
+        remedy = f"Work that the host had already launched did not start either. {_UNSEEN}"
         if "Memcpy" in call:
             remedy += " A copy to pinned memory would not block the host."
     elif is_start_up(scope, when):
@@ -208,7 +208,7 @@ def _loading(scope: Scope, when: Intervals) -> Finding:
 def _stalled(scope: Scope, shares: gaps.Gaps) -> Finding:
     rows, ns = shares.waits, shares.stalled.total
     message = (
-        f"The host emptied the queue {counted(len(rows), 'time')} with "
+        f"The host waited {counted(len(rows), 'time')} for the GPU to finish its queued work, in "
         f"{commonest_call(scope, rows)}. {the_gpu(scope)} then sat idle for {share(scope, ns)}. "
         "Keep values on the GPU: call .item(), .cpu() and print less often, and copy from pinned "
         "memory."
@@ -234,7 +234,9 @@ def _launch_bound(scope: Scope, when: Intervals) -> Finding:
 def _busy(scope: Scope, activity: Activity) -> Finding:
     when, context = activity.when, activity.context
     if _COMPILING.search(context):
-        remedy = f"It was compiling: {_WARM_UP}, and if it recurs, run with TORCH_LOGS=recompiles."
+        remedy = (
+            f"The host was compiling: {_WARM_UP}, and if it recurs, run with TORCH_LOGS=recompiles."
+        )
     elif _IMPORTING.search(context) or is_start_up(scope, when):
         remedy = f"This is start-up: {_WARM_UP}."
     elif _COLLECTING.search(context):
@@ -245,7 +247,10 @@ def _busy(scope: Scope, activity: Activity) -> Finding:
             f"new shape: {_WARM_UP}, and keep shapes steady."
         )
     elif activity.launches:
-        remedy = "That is time between its launches: make it do less on the host, or compile it."
+        remedy = (
+            "That code spends this time between its kernel launches: make it do less on the host, "
+            "or compile it."
+        )
     else:
         remedy = (
             "Take that work out of the step, or do it while the GPU is busy; a CUDA graph will "
@@ -255,7 +260,7 @@ def _busy(scope: Scope, activity: Activity) -> Finding:
             remedy += f" If this is start-up, {_WARM_UP}."
     if not (activity.source or len(scope.recording._frames.rows) or scope.recording._is_nsights):
         remedy += " Record with with_stack=True to see the line."
-    doing = f"in {activity.name}" if activity.name else "in no one operator"
+    doing = f"in {activity.name}" if activity.name else "in no single operator"
     message = (
         f"{the_gpu(scope)} had no work for {share(scope, when.total)}, while the host was "
         f"{doing}. {_longest(when)} {remedy}"

@@ -31,9 +31,9 @@ def dominant(work: Work) -> Iterator[Finding]:
     ):
         return
     launches = events["launch"][among(events["name"], names) & (events["launch"] != NONE)]
-    first, second = (f"{short_name(columns.names[n])}, {duration(times[n])}" for n in names)
+    first, second = (f"{short_name(columns.names[n])} ({duration(times[n])})" for n in names)
     yield codes.DOMINANT_KERNELS(
-        f"Two kernels take {share(scope, ns)}: {first}, and {second}. The trace has no shapes to "
+        f"Two kernels take {share(scope, ns)}: {first} and {second}. The trace has no shapes to "
         "judge them by. Profile them with Nsight Compute or rocprof, or try another backend or "
         "tuning for them.",
         ns / 1000,

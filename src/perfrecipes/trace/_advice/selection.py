@@ -78,10 +78,10 @@ def _with_its_gain(scope: Scope, cause: Cause, replay_of: Callable[[Scope], Repl
     fix, replay = cause.fix(), replay_of(scope)
     gain = replay.as_traced - replay.period(fix.edit)
     gain = gain if gain > _NOTHING * cause.ns else 0
-    costs = f"It costs {duration(cause.ns / replay.steps)} a step"
+    costs = f"The problem costs {duration(cause.ns / replay.steps)} a step"
     if gain:
         said = f"{costs}; fixing it saves about {duration(gain / replay.steps)} (modelled)"
-        said += ", since that spares other waits too." if gain > 1.25 * cause.ns else "."
+        said += ", since the fix removes other waits too." if gain > 1.01 * cause.ns else "."
     else:
         said = f"{costs}, off the critical path: fixing it alone saves nothing (modelled)."
     bound = Bound(fix, scope.step, scope.device, replay.steps, Bound.identity_of(scope))

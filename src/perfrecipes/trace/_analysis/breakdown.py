@@ -127,9 +127,12 @@ class Breakdown(Mapping[str, int], Result):
     def _notes(self) -> Iterator[str]:
         scope = self._work.scope
         if scope.on_host:
-            yield "Idle is time in no operator: Python, or a wait."
+            yield "Idle is the time outside any operator, spent in Python or waiting."
         if self.hidden_communication_ns:
-            yield f"Another {duration(self.hidden_communication_ns)} of communication was hidden."
+            yield (
+                f"Another {duration(self.hidden_communication_ns)} of communication overlapped "
+                "with computing."
+            )
         if self.outside_ns:
             when = "before recording" if scope.step is None else "outside this step"
             yield f"Set apart: {duration(self.outside_ns)} of work launched {when}."

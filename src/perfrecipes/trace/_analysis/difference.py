@@ -130,7 +130,11 @@ class Diff(Result):
         names = [short_name(c.name) if c in self.kernels else c.name for c in large]
         if not large:
             return f"{said}."
-        on = "On the host, the most is" if kind.name == "idle" else "The most is"
+        on = (
+            "On the host, the largest change is"
+            if kind.name == "idle"
+            else "The largest single change is"
+        )
         also = f" (see also {'; '.join(names[1:])})" if names[1:] else ""
         return f"{said}. {on} {signed_duration(large[0].change_ns)} in {names[0]}{also}."
 
@@ -144,7 +148,7 @@ class Diff(Result):
             spread = "There are too few steps to tell a change from noise."
         else:
             spread = f"The spread between steps is {duration(self.spread_ns)}"
-            spread += "." if self.changed else ", so this is no change."
+            spread += "." if self.changed else ", so the difference is within the noise."
         return [f"{self._headline()}.", *filter(None, [self.cause]), spread]
 
     def tables(self, top: int = 6) -> dict[str, Table]:
@@ -336,7 +340,8 @@ def _differences(old: _Side, new: _Side) -> Iterator[tuple[str, str]]:
     if not (len(old.scope.steps) and len(new.scope.steps)):
         yield (
             "steps",
-            f"A trace marks no steps, so these were taken as {old.steps} and {new.steps}.",
+            "At least one trace marks no steps, so the numbers of steps were taken to be "
+            f"{old.steps} and {new.steps}.",
         )
     if not any(modelled) and bool(len(first._frames.rows)) != bool(len(second._frames.rows)):
         yield "profiler", "Only one trace has Python frames, and recording those slows the host."
@@ -350,7 +355,8 @@ def _work_difference(old: _Side, new: _Side, graphed: bool) -> str | None:
             return None
         return (
             f"The work differs: {before.total() / 1e9:,.4g} GFLOP a step, then "
-            f"{after.total() / 1e9:,.4g}. The most is in {moved.most_common(1)[0][0]}."
+            f"{after.total() / 1e9:,.4g}. The largest difference is in "
+            f"{moved.most_common(1)[0][0]}."
         )
     if old.scope.on_host:
         what, counts = "operators", [len(side.work.ns) / side.steps for side in (old, new)]

@@ -164,7 +164,10 @@ class Roofline(Sequence[RooflineRow], Result):
         if self.unmodelled:
             largest = next(iter(self.unmodelled))
             part = f"{self.unmodelled_share:.1%}" if self.unmodelled_share >= 1e-3 else "under 0.1%"
-            yield f"Left out, with no model of its cost: {part} of the computing, mostly {largest}."
+            yield (
+                f"Work with no cost model is left out: {part} of the computing time, mostly "
+                f"{largest}."
+            )
 
 
 def _short(operator: str) -> str:
@@ -240,7 +243,10 @@ def _advice(work: Work, gpu: Gpu | None, eager: Work | None, has_rows: bool) -> 
     elif not any(inputs.dims for inputs in source.inputs):
         yield "The trace has no shapes. Record it with record_shapes=True."
     elif not has_rows:
-        yield "No operator here has a model."
+        yield "No operator here has a cost model."
     if has_rows and not gpu and not scope.on_host:
         name = scope.recording.gpu_name or "this GPU"
-        yield f"The peaks of {name} are unknown. Give gpu= (--gpu), or see hardware.gpu."
+        yield (
+            f"The peak FLOP/s and bandwidth of {name} are unknown. Give gpu= (--gpu), or see "
+            "hardware.gpu."
+        )

@@ -49,8 +49,8 @@ def check_compile(step: Callable[[], object], *, calls: int = 4) -> Findings:
     limits = [
         codes.RECOMPILE_LIMIT(
             f"{function.function} has been compiled {limit} times, which is torch's limit, so new "
-            "cases now run eagerly. Mend its recompilations. If it truly has more cases, raise "
-            "torch._dynamo.config.recompile_limit.",
+            "cases now run eagerly. Fix what makes it recompile. If it truly has more cases, "
+            "raise torch._dynamo.config.recompile_limit.",
             source=function.source,
         )
         for function, limit in dict.fromkeys(heard.limits)

@@ -68,7 +68,7 @@ def _explain(recompile: Recompile) -> _Change:
         remedy = {"size": _SIZE, "stride": "Call .contiguous() on it first."}.get(what, _ONE_KIND)
         return _Change(_name(name), f"changed its {what}{where} {how}", remedy, spreads=True)
     if found := re.search(r"(\S+)\.size\(\)\[(\d+)\]", guard):
-        how = f"left the sizes that its graph allows in dimension {found[2]} ({guard})"
+        how = f"took a size in dimension {found[2]} that the graph does not allow ({guard})"
         return _Change(_name(found[1]), how, "Pad it to one size or a few.", spreads=True)
     if found := re.match(r"GLOBAL_STATE changed: (.*)", guard):
         return _Change(
@@ -76,7 +76,7 @@ def _explain(recompile: Recompile) -> _Change:
         )
     if found := re.match(r"len\((.*)\) == (\d+)", guard):
         remedy = "Give it a fixed length, or keep it out of the compiled code."
-        return _Change(_name(found[1]), f"no longer has {found[2]} items", remedy)
+        return _Change(_name(found[1]), f"no longer has a length of {found[2]}", remedy)
     if found := re.match(r"___check_(obj|type)_id\(([^,]*),", guard):
         if found[1] == "type":
             return _Change(_name(found[2]), "has another type", _ONE_KIND)
@@ -95,7 +95,7 @@ def _explain(recompile: Recompile) -> _Change:
 def _name(source: str) -> str:
     """As the reader spells it."""
     if source.startswith("___stack"):
-        return "a result of the graph before"
+        return "a result of the previous graph"
     if place := re.fullmatch(r"args\[(\d+)\]", source):
         return f"argument {int(place[1]) + 1}"
     name = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)

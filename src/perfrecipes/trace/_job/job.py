@@ -85,12 +85,15 @@ class Job:
     def _notes(self, messages: int, unmatched: int) -> Iterator[str]:
         if self.missing:
             named = ranks_named(self.missing)
-            yield f"No trace of {named}. Waiting for a missing rank looks like moving."
+            yield f"No trace of {named}. Waiting for a missing rank is counted as moving data."
         if shifted := [rank for rank, offset in self._offsets.items() if offset]:
             most = duration(max(map(abs, self._offsets.values())))
             yield f"The clock of {ranks_named(shifted)} was corrected, by up to {most}."
         if any(map(clocks.is_ambiguous, self._ranks.values())):
-            yield "No call names its group, so each is given the largest that its times allow."
+            yield (
+                "No collective names its process group, so each is assigned to the largest group "
+                "that fits its timing."
+            )
         if messages:
             yield f"Not matched: {counted(messages, 'send or receive', 'sends and receives')}."
         if unmatched > messages:
@@ -100,7 +103,8 @@ class Job:
         ):
             yield (
                 f"A rank waits for the others for {share:.0%} of the time, and no straggler "
-                "stands out. The late rank may change from step to step, or most may be slow."
+                "stands out. The late rank may change from step to step, or most ranks may be "
+                "slow."
             )
         if not self._matches:
             yield "No collective was matched across ranks, so no straggler can be named."
@@ -193,12 +197,15 @@ class Job:
             f"{duration(late.ns)}, {late.ns / span:.0%} of the time. "
         )
         if others:
-            message += f"It is the worst of {len(others) + 1} late ranks: look at what they share. "
+            message += (
+                f"It is the worst of {len(others) + 1} late ranks: look at what they have in "
+                "common. "
+            )
         if (unrecorded := late.ns - late.recorded_ns) > 0.1 * late.ns:
             message += (
-                f"For {duration(unrecorded)} of that its recording had not begun, so the trace "
-                "cannot say why: the profiler's own start may be the cause. Record more steps. "
-                f"The other {duration(late.recorded_ns)} is recorded. "
+                f"For {duration(unrecorded)} of the wait, this rank's recording had not begun, so "
+                "the trace cannot say why: the profiler's own start may be the cause. Record more "
+                f"steps. The other {duration(late.recorded_ns)} is recorded. "
             )
         why, source = self._meanwhile(late)
         if self.missing:
@@ -233,5 +240,9 @@ def _merged(by_rank: dict[int, Findings]) -> Iterator[Finding]:
     for found in alike.values():
         rank, worst = max(found, key=lambda pair: pair[1].cost or 0)
         ranks = tuple(dict.fromkeys(rank for rank, _ in found))
-        whose = f" These figures are rank {rank}'s, the largest." if len(ranks) > 1 else ""
+        whose = (
+            f" These figures are from rank {rank}, where the cost is largest."
+            if len(ranks) > 1
+            else ""
+        )
         yield replace(worst, message=worst.message + whose, rank=rank, ranks=ranks)

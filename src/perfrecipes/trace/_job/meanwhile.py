@@ -81,7 +81,7 @@ def explain(late: Stretch, punctual: Stretch, peer: int, ns: int) -> tuple[str, 
     more = late.busy_ns - punctual.busy_ns
     if len(late.work) and 2 * more >= ns:
         return _on_the_gpu(late, punctual, peer, more), None
-    lead = "Its GPU was idle for most of that. " if len(late.work) else ""
+    lead = "Its GPU was idle for most of the delay. " if len(late.work) else ""
     mine = late.on_the_host()
     theirs = punctual.on_the_host(also=mine)
     excess = mine - theirs
@@ -90,15 +90,16 @@ def explain(late: Stretch, punctual: Stretch, peer: int, ns: int) -> tuple[str, 
     operators = [name for name, _ in excess.most_common() if name.startswith("aten::")]
     if not len(late.work) and operators and 2 * more >= ns:
         return (
-            f"On the way it computed for {duration(more)} longer than rank {peer}, with the most, "
-            f"{duration(excess[operators[0]])}, in {operators[0]}. Either it has more work, such "
-            "as longer sequences, or its cores are slower or shared."
+            f"Before those collectives it computed for {duration(more)} longer than rank {peer}. "
+            f"The largest part of that, {duration(excess[operators[0]])}, is in {operators[0]}. "
+            "Either the late rank has more work, such as longer sequences, or its cores are "
+            "slower or shared."
         ), None
     if 2 * largest < ns:
         hint = "" if len(late.trace._frames.rows) else " Record with with_stack=True to see where."
         return (
-            f"{lead}No one operator or label accounts for it, so the time went to Python, to "
-            f"waiting for input, or to other processes on its cores.{hint}"
+            f"{lead}No single operator or label accounts for the delay, so the time went to "
+            f"Python, to waiting for input, or to other processes on its cores.{hint}"
         ), None
     # What holds the cause is as much in excess as the cause is, so take the innermost.
     holders = sorted((n for n in excess if excess[n] >= _MOST * largest), key=mine.__getitem__)
@@ -107,8 +108,8 @@ def explain(late: Stretch, punctual: Stretch, peer: int, ns: int) -> tuple[str, 
     shown = own.name if (own := function_of(name)) else name
     asleep = ", asleep" if name != holders[0] else ""
     return (
-        f"{lead}On the way it spent {duration(mine[name])} in {shown}{asleep}, where rank {peer} "
-        f"spent {duration(theirs[name])}."
+        f"{lead}Before those collectives the rank spent {duration(mine[name])} in "
+        f"{shown}{asleep}, where rank {peer} spent {duration(theirs[name])}."
     ), function.source if function else None
 
 
@@ -116,12 +117,15 @@ def _on_the_gpu(late: Stretch, punctual: Stretch, peer: int, more: int) -> str:
     name, ns = (late.kernels() - punctual.kernels()).most_common(1)[0]
     mine, theirs = len(late.work), len(punctual.work)
     cause = (
-        "It ran as many kernels, so either its inputs are larger or its GPU is slower: compare "
-        "shapes, then clocks and temperature."
+        f"The late rank ran about as many kernels as rank {peer}, so either its inputs are larger "
+        "or its GPU is slower: compare shapes, then clocks and temperature."
         if abs(mine - theirs) <= 0.02 * theirs
-        else f"It ran {counted(mine, 'kernel')} to that rank's {theirs:,}: share the work evenly."
+        else (
+            f"The late rank ran {counted(mine, 'kernel')}, and rank {peer} ran {theirs:,}: share "
+            "the work evenly."
+        )
     )
     return (
-        f"On the way its GPU computed for {duration(more)} longer than rank {peer}'s, with the "
-        f"most, {duration(ns)}, in {short_name(name)}. {cause}"
+        f"Before those collectives its GPU computed for {duration(more)} longer than rank "
+        f"{peer}'s. The kernel that added most, {duration(ns)}, is {short_name(name)}. {cause}"
     )

@@ -31,8 +31,8 @@ SOLVER = Hazard(
 )
 DECOMPOSITION = Hazard(
     codes.HOST_READ,
-    "calls a matrix routine that reads its progress or its error code on the host, and has no "
-    "form that does not.",
+    "calls a matrix routine that reads its progress or its error code on the host, and no variant "
+    "of the routine avoids that.",
     "Move it out of the step, or use solve_ex or a fixed number of iterations.",
 )
 FILL_VALUE = Hazard(
@@ -55,7 +55,9 @@ HISTOGRAM_RANGE = Hazard(
 )
 SEGMENTS = Hazard(codes.HOST_READ, "checks the lengths on the host.", "Pass unsafe=True.")
 SORTER = Hazard(
-    codes.HOST_READ, "checks the sorter on the host.", "Sort the sequence first, and pass none."
+    codes.HOST_READ,
+    "checks the sorter on the host.",
+    "Sort the sequence first, and pass no sorter.",
 )
 GROUP_OFFSETS = Hazard(
     codes.HOST_READ,
@@ -89,7 +91,7 @@ LENGTHS = Hazard(
 )
 MEMBERS = Hazard(
     codes.DYNAMIC_SHAPE,
-    "calls unique when it has this many values to test against.",
+    "tests against so many values that isin calls unique.",
     "Compare by broadcasting: (x[..., None] == values).any(-1).",
 )
 SMOOTHING = Hazard(
@@ -100,8 +102,8 @@ SMOOTHING = Hazard(
 SHAPE = Hazard(
     codes.DYNAMIC_SHAPE,
     "has a result whose shape depends on the data.",
-    "Fix the size, with torch.nonzero_static or index_add_ into a buffer, or move it out of the "
-    "step.",
+    "Use a fixed size, with torch.nonzero_static or index_add_ into a buffer, or move it out of "
+    "the step.",
 )
 UPLOAD = Hazard(
     codes.HOST_COPY,
@@ -128,8 +130,8 @@ VALUE = Hazard(
 HOST_RANDOM = Hazard(
     codes.FROZEN_VALUE,
     "draws a random number on the host, and a graph would keep one draw for ever.",
-    "Draw it with device=, and choose with torch.where. If it drops layers, set layerdrop to 0, "
-    "after which the draw is harmless.",
+    "Draw it with device=, and choose with torch.where. If the draw decides which layers to drop, "
+    "set layerdrop to 0, after which the draw is harmless.",
 )
 RATE = Hazard(
     codes.FROZEN_VALUE,

@@ -24,13 +24,14 @@ _GROWING_CACHE = Switch(
     _FROZEN,
     "A DynamicCache grows with every token. Give the model a StaticCache(model.config, "
     "max_cache_len=...), and fill it with the prompt before the step. An encoder-decoder takes "
-    "EncoderDecoderCache(StaticCache(...), StaticCache(...)), the second as long as its input.",
+    "EncoderDecoderCache(StaticCache(...), StaticCache(...)), where the second cache is as long "
+    "as the encoder's input.",
 )
 _SLIDING_CACHE = Switch(
     r"transformers\.cache_utils\.StaticSlidingWindowLayer\.update",
     (*_FROZEN, codes.HOST_COPY),
-    "A StaticCache counts the tokens of a sliding window in Python. Give it full layers before "
-    "the prompt: cache.layers = [StaticLayer(max_cache_len) for _ in cache.layers].",
+    "A StaticCache counts the tokens of a sliding window in Python. Give it layers of full length "
+    "before the prompt: cache.layers = [StaticLayer(max_cache_len) for _ in cache.layers].",
 )
 # The first that fits is named.
 _SWITCHES = (
@@ -42,8 +43,8 @@ _SWITCHES = (
     Switch(
         r"transformers\.modeling_rope_utils\..*dynamic_frequency_update",
         _READS,
-        'Set a rope_type that does not follow the length, such as "default" or "yarn", in '
-        "config.rope_parameters.",
+        'Set a rope_type that does not depend on the sequence length, such as "default" or '
+        '"yarn", in config.rope_parameters.',
     ),
     Switch(
         r"transformers\.generation\.",
@@ -70,7 +71,11 @@ _SWITCHES = (
         _WAITS,
         "Build the encoder with enable_nested_tensor=False.",
     ),
-    Switch(r"torch\.optim\.(lr_scheduler|swa_utils)\.", _READS, "Call it outside the step."),
+    Switch(
+        r"torch\.optim\.(lr_scheduler|swa_utils)\.",
+        _READS,
+        "Call the scheduler or the averaged model outside the step.",
+    ),
     Switch(
         r"torch\.optim\.(sgd|adam|adagrad)\.",
         _READS,
@@ -95,7 +100,7 @@ _SWITCHES = (
     Switch(
         r"torch\.optim\.(?!optimizer\.)",
         _READS,
-        "Pass lr and the other settings as Python numbers, or call it outside the step.",
+        "Pass lr and the other settings as Python numbers, or call the optimizer outside the step.",
     ),
     Switch(
         r"torch\.amp\.grad_scaler\.GradScaler\._maybe_opt_step",

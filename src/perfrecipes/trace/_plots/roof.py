@@ -89,19 +89,26 @@ def draw(points: Sequence[Point], roof: Roof | None, label: Label, ax: Axes | No
 
 
 def _name_the_largest(ax: Axes, drawn: Sequence[Point], x: Array, y: Array) -> None:
+    """Each operator is named once, at its longest row. Discs overlap, so a line leads to each."""
+    longest: dict[str, int] = {}
+    for index, point in enumerate(drawn):
+        longest.setdefault(point.name, index)
+    named = sorted(list(longest.values())[:_NAMED], key=lambda index: (-x[index], -y[index]))
+    to_axes = ax.transScale + ax.transLimits
     placed: list[tuple[float, float]] = []
-    for point, across, up in zip(drawn, x, y, strict=True):
-        is_clear = all(
-            abs(np.log10(across / a)) > 0.6 or abs(np.log10(up / b)) > 0.25 for a, b in placed
+    for index in named:
+        across, up = to_axes.transform((x[index], y[index]))
+        across, up = min(across + 0.04, 0.9), up - 0.09
+        while any(abs(across - a) < 0.15 and abs(up - b) < 0.045 for a, b in placed):
+            up -= 0.045
+        placed.append((across, up))
+        name = drawn[index].name.removeprefix("aten::").removeprefix("_scaled_dot_product")
+        ax.annotate(
+            style.literal(name.lstrip("_"), 24),
+            (x[index], y[index]),
+            (across, max(up, 0.01)),
+            textcoords="axes fraction",
+            fontsize=8,
+            arrowprops={"arrowstyle": "-", "linewidth": 0.6, "relpos": (0, 1), "shrinkB": 0},
+            zorder=4,
         )
-        if is_clear and len(placed) < _NAMED:
-            name = point.name.removeprefix("aten::").removeprefix("_scaled_dot_product").lstrip("_")
-            radius = (_LARGEST_AREA * point.ns / drawn[0].ns) ** 0.5 / 2
-            ax.annotate(
-                style.literal(name, 24),
-                (across, up),
-                (radius, -radius - 5),
-                textcoords="offset points",
-                fontsize=8,
-            )
-            placed.append((across, up))

@@ -72,7 +72,9 @@ def read_job(
     notes = _report(outcomes, paths, bool(results))
     if len(cycles) > 1:
         example = next(iter(chosen.values())).name
-        notes.insert(0, f"Read cycle {index} of 0–{len(cycles) - 1}, with {example}.")
+        notes.insert(
+            0, f"Read profiler cycle {index} of 0–{len(cycles) - 1}, which includes {example}."
+        )
     if unranked:
         notes.append(f"Left out, since they name no rank: {_listed([f.name for f in unranked])}.")
     return Read(dict(sorted(results.items())), places, notes, scratch)

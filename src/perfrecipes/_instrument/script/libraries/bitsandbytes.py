@@ -14,7 +14,8 @@ from perfrecipes._instrument.script.refusing import refusing
 
 _FUSED_ROWS = 16  # for a few rows its kernel reads the 4-bit weight itself
 _PAGED = (
-    "A paged optimizer's state is counted on the GPU. Where it does not fit, it is moved and slow."
+    "A paged optimizer's state is counted on the GPU. In a real run, state that does not fit is "
+    "moved to the host, which is slow."
 )
 
 
