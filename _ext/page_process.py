@@ -1,5 +1,6 @@
 """The process in which sphinx-gallery executes one page: ``python -m _ext.page_process JOB``."""
 
+import gc
 import pickle
 import sys
 from pathlib import Path
@@ -45,4 +46,6 @@ def main(job: Path) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     main(Path(sys.argv[1]))
+    gc.freeze()  # or the interpreter walks them all once more as it exits

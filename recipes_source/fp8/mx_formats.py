@@ -16,6 +16,8 @@ With no network, a small random model stands in.
 # sphinx_gallery_vary = "COLUMNS = 256"
 # sphinx_gallery_try = '"mxfp4", {}', '"mxfp4", {"scale_rounding": "up"}'
 # sphinx_gallery_thumbnail_number = 1
+import copy
+
 import matplotlib.pyplot as plt
 import torch
 import transformers
@@ -139,10 +141,12 @@ TRIALS = {
     "MXFP4": ("mxfp4", {}),
 }
 kl = {}
-for name, (scaling, options) in TRIALS.items():
-    options |= {"max_kl": float("inf")}
-    report = fp8.audit(model, inputs, scalings=scaling, **options)
-    kl[name] = report.outputs[scaling].kl
+with torch.no_grad():
+    p = model(**inputs).logits.log_softmax(-1)
+    for name, (scaling, options) in TRIALS.items():
+        converted = fp8.convert(copy.deepcopy(model), scaling, **options)
+        q = converted(**inputs).logits.log_softmax(-1)
+        kl[name] = (p.exp() * (p - q)).sum(-1).mean().item()
 assert kl["MXFP8, rounded up"] < kl["NVFP4"] < kl["MXFP4"]
 
 figure, ax = plt.subplots(figsize=(7.2, 3.2))

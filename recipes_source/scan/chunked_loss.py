@@ -17,7 +17,6 @@ on :doc:`Cut scan's memory <memory>`.
 # sphinx_gallery_vary = "VOCABULARY = 5000"
 # sphinx_gallery_try = "CHUNK = 512"
 import os
-import timeit
 
 import matplotlib.pyplot as plt
 import torch
@@ -138,30 +137,21 @@ def checkpointed(body, init, xs):
     return scan.loop(step, init, xs)
 
 
-def cost(step):
-    peak = scan.measure(step).peak_bytes  # this also compiles it
-    return peak / 1e6, 1e3 * timeit.timeit(lambda: step().backward(), number=1)
-
-
-costs = {
-    "the model's own loss": cost(whole),
-    "loop": cost(with_loss(chunked_loss, scan.loop)),
-    "compiled scan, lean": cost(with_loss(compiled_loss, scan.run)),
-    "loop with checkpoints": cost(with_loss(chunked_loss, checkpointed)),
-    "compiled scan, recompute": cost(ours),
+steps = {
+    "the model's own loss": whole,
+    "loop": with_loss(chunked_loss, scan.loop),
+    "compiled scan, lean": with_loss(compiled_loss, scan.run),
+    "loop with checkpoints": with_loss(chunked_loss, checkpointed),
+    "compiled scan, recompute": ours,
 }
-peaks = [megabytes for megabytes, _ in costs.values()]
+peaks = [scan.measure(step).peak_bytes / 1e6 for step in steps.values()]
 assert peaks[-1] < peaks[2]
 
-fig, axes = plt.subplots(1, 2, sharey=True, figsize=(7.2, 2.8))
-colours = [style.GREY] * 3 + [style.BLUE] * 2
-for index, name in enumerate(["peak memory (MB)", "time of a step (ms)"]):
-    values = [each[index] for each in costs.values()]
-    bars = axes[index].barh(list(costs), values, color=colours)
-    axes[index].bar_label(bars, fmt="%.0f", padding=3)
-    axes[index].set(xlabel=name, xlim=(0, 1.25 * max(values)))
-axes[0].invert_yaxis()
-fig.suptitle("Only the two that recompute drop the logits")
+fig, ax = plt.subplots(figsize=(7.2, 2.8))
+bars = ax.barh(list(steps), peaks, color=[style.GREY] * 3 + [style.BLUE] * 2)
+ax.bar_label(bars, fmt="%.0f", padding=3)
+ax.set(xlabel="peak memory (MB)", xmargin=0.1, ylim=(4.5, -0.5))
+ax.set_title("Only the two that recompute drop the logits")
 style.stamp(fig, Label.measured(hardware.describe()))
 
 # %%
@@ -232,9 +222,9 @@ print(scan.check(my_loss, hidden, targets, impl=recompute, backend="eager"))
 #   removes that too.
 # - Sum over the chunks, and divide once by the number of real labels.
 #
-# The times are a CPU's. On a GPU, fused kernels such as Liger's and Cut
-# Cross-Entropy's do this job, and avoid the fourth product or the logits
-# altogether. scan is for a loss that they do not cover.
+# On a GPU, fused kernels such as Liger's and Cut Cross-Entropy's do this job,
+# and avoid the fourth product or the logits altogether. scan is for a loss
+# that they do not cover.
 #
 # .. dropdown:: Try this: a chunk eight times as large
 #

@@ -111,9 +111,9 @@ except ValueError as error:
 # The trap: a warm cache
 # ----------------------
 # When we time compiling, the second method would find the first one's kernels
-# on disk, and the first would include the compiler's start-up. So turn the
-# caches off, and compile something else first. Include the backward pass,
-# which is compiled only when it first runs.
+# on disk, and the first would include the compiler's start-up. So compile
+# something else first, and then turn the caches off. Include the backward
+# pass, which is compiled only when it first runs.
 
 warnings.filterwarnings("ignore", "dynamo_pgo force disabled")
 name = "mlp.up_proj.weight"
@@ -130,8 +130,8 @@ def step(way):
 
 
 first_call, expected = {}, step("eager")
+torch.compile(lambda x: (x @ x.mT).sin().sum())(x).backward()
 with torch.compiler.config.patch(force_disable_caches=True):
-    torch.compile(lambda x: (x @ x.mT).sin().sum())(x).backward()
     for way in ways:
         start = time.perf_counter()
         found = step(way)
@@ -146,7 +146,7 @@ print(f"all {len(ways)} give the same gradient for {name}")
 
 # sphinx_gallery_output_varies = True
 times = {way: [] for way in ways}
-for _ in range(7):
+for _ in range(4):
     for way in ways:
         times[way].append(timeit.timeit(lambda w=way: step(w), number=1))
 peaks = [
