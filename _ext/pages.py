@@ -112,7 +112,7 @@ def closing_line(page: Page) -> str:
         return f"**Read next:** :doc:`{following[0].title} </{following[0].docname}>`"
     return (
         "**Where to go next:** this was the last page. Point :doc:`a command </docs/commands>` at "
-        "a script, a trace or a snapshot of your own, and let its first finding choose your next "
-        "recipe. :doc:`The reference </docs/api>` has every call that the pages used. If you have "
+        "a script, a trace or a snapshot of your own, and search this site for its first "
+        "finding. :doc:`The reference </docs/api>` has every call that the pages used. If you have "
         "solved a problem that no page covers, :doc:`write a recipe </docs/writing>`."
     )

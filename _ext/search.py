@@ -54,6 +54,7 @@ def signs() -> list[dict[str, Any]]:
                     "title": page.title,
                     "symptom": symptom,
                     "sentence": sentence,
+                    "words": own.get("words", ""),
                     "phrases": own.get("phrases", []),
                     "calls": calls_in(page)
                     | Counter(dict.fromkeys(own.get("calls", []), _DECLARED)),

@@ -40,6 +40,8 @@
         while (runsOn(texts[end - 1], texts[end] ?? "")) end += 1;
         const whole = `  ${texts.slice(i, end).map((text) => text.trim()).join(" ")}\n`;
         blocks.push(end > i + 1 ? span("listing-line", whole) : lines[i]);
+        // The copy button leaves out what has Pygments' class for a command's output.
+        if (lines[i].querySelector(".go")) blocks.at(-1).classList.add("go");
       }
       i = end;
     }
@@ -47,7 +49,7 @@
   }
 
   for (const pre of document.querySelectorAll(".bd-article div.highlight pre")) {
-    const isOutput = pre.closest(".sphx-glr-script-out, .highlight-console, .highlight-text");
+    const isOutput = pre.closest(".sphx-glr-script-out, .highlight-console");
     const blocks = isOutput ? asOutput(linesOf(pre)) : linesOf(pre);
     for (const block of blocks) {
       const [indent, comment] = block.textContent.match(/^ *(# )?/);

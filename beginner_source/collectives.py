@@ -7,7 +7,7 @@ A model that spans several devices runs as one process for each, called a
 them make together. This page draws the four that matter most, counts what
 they send, and shows how DTensor chooses among them.
 
-Every picture shows what real ranks returned. It needs Linux or macOS.
+It runs real ranks, and needs Linux or macOS but no GPU.
 """
 
 # sphinx_gallery_order = 3
@@ -169,7 +169,7 @@ assert rows[3][1:] == ["reduce_scatter", "reduce_scatter", "all_reduce"]
 Table(["from", *(f"to {new!r}" for new in TARGETS)], rows, label=log.label)
 
 # %%
-# One entry differs on GPUs. From one ``Shard`` to another, a CPU gathers the
+# Two entries differ on GPUs. From one ``Shard`` to another, a CPU gathers the
 # whole tensor. With NCCL, DTensor's source runs an all-to-all in its place.
 #
 # The trap: a local tensor is not the value
@@ -218,7 +218,8 @@ print(log.totals("module", "kind", "cause"))
 # Takeaways
 # ---------
 # - An all-reduce is a reduce-scatter and then an all-gather.
-# - The two placements tell you the collective. Leaving ``Replicate`` is free.
+# - The old and the new placement decide the collective. Leaving ``Replicate``
+#   is free.
 # - Read a value with ``full_tensor()``, on every rank.
 #
 # The bytes are those of a ring, and a backend may choose another algorithm. A

@@ -169,8 +169,8 @@ ax = before.plot(ax, step=STEPS // 2)
 # our four phases, of which the last is too short for its name, and each row
 # below holds what the one above it called. Under ``forward`` and ``backward``
 # are a few wide bars, the matrix products. Under ``prepare`` the bars are too
-# thin to tell apart, so the plot counts them, and its height there shows how
-# much of the time they fill. That is the look of *overhead*: many calls, each
+# thin to tell apart, so the plot counts them. The height there is the share of
+# the time that they fill. That is the look of *overhead*: many calls, each
 # doing almost nothing. (On a GPU, the lower rows show launches and kernels
 # instead.)
 #

@@ -181,10 +181,11 @@ for ax, (name, (traced, graphs)) in zip(axes, cuts.items(), strict=True):
 style.stamp(fig, on_cpu)
 
 # %%
-# Read the top row of each graph. In the first, ``mm`` and ``sin`` are both
-# orange. In the second, ``sin`` has turned pink: half the memory, for one more
-# cheap operation. In the third, ``mm`` is pink too. Only the inputs are held,
-# and the step has four matrix products in place of three.
+# In the first graph, ``mm`` and ``sin`` are both orange. In the second,
+# ``sin`` has turned pink: half the memory, for one more cheap operation. The
+# orange transposes are views, and cost nothing. In the third, ``mm`` is pink
+# too. Only the inputs are held, and the step has four matrix products in place
+# of three.
 #
 # The trap: recomputing may not lower the peak
 # --------------------------------------------

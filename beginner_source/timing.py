@@ -3,8 +3,8 @@ Time PyTorch code without fooling yourself
 ==========================================
 
 Two people time the same line and disagree by a factor of a hundred. This page
-shows four ways in which a stopwatch misleads. Then it measures this machine's
-limits, so that you can tell whether a time is *good*.
+shows how a stopwatch can mislead you. Then it measures this machine's limits,
+so that you can tell whether a time is *good*.
 
 It runs on any CPU, in under 2 GB of memory, and uses a GPU if it finds one.
 """

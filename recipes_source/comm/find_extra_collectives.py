@@ -4,8 +4,8 @@ Find the collective you did not ask for
 
 Your tensor-parallel model gives the right answers, and spends longer in
 all-reduce (NCCL's AllReduce) than the arithmetic says it should. This recipe
-traces three kinds of unwanted collective in a Hugging Face Llama to the lines
-that cause them, and removes them.
+finds and removes three kinds of unwanted collective: in a Hugging Face Llama,
+in a loss and in an optimizer.
 
 It needs ``transformers``, and no GPU or download.
 """

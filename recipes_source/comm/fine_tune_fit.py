@@ -169,8 +169,8 @@ plan.compare(dict(zip(SETUPS, forecasts, strict=True)))
 #
 # Beside real runs
 # ----------------
-# torchtune's authors measured similar set-ups on real cards. Their model is
-# Llama 3.1 8B, also on 2 sequences of 2,048 tokens.
+# torchtune's authors measured similar set-ups on real cards. They ran an 8B
+# Llama on 2 sequences of 2,048 tokens, and a 3B on twice as many.
 
 ours = {
     n: f.peak_allocated / GIB for n, f in zip(SETUPS, forecasts, strict=True)

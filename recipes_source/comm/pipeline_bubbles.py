@@ -172,9 +172,9 @@ for name in [*SCHEDULES, "zero-bubble"]:
     print(f"{name}: idle {bubble:.0%}, modelled")
 
 # %%
-# The forecast agrees with the formula. The *zero-bubble* schedule computes the
-# weights' gradients apart from the input's. No other stage needs them, so a
-# rank does that when it would be idle.
+# The forecast agrees with the formula. No other stage needs the weights'
+# gradients, so the *zero-bubble* schedule puts them off until the rank would
+# be idle.
 #
 # A real model's last stage also has a large head, and the loss:
 

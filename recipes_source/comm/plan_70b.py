@@ -48,8 +48,9 @@ print(f"{PARAMETERS:,} parameters")
 #
 # **Tensor parallelism, on the axis** ``tp``, **sends activations.** A rank
 # holds ``1 / tp`` of each matrix. It all-reduces the output of each attention
-# and each MLP. In the backward pass it all-reduces a gradient for each of the
-# five matrices that read their inputs. These bytes grow with the tokens.
+# and each MLP. In the backward pass it all-reduces the input's gradient for
+# each of five matrices: q, k, v, gate and up. These bytes grow with the
+# tokens.
 #
 # **FSDP2, on the data-parallel axis** ``dp``, **sends weights.** It gathers a
 # rank's part of each layer in bfloat16 for the forward pass, and again for the
@@ -164,7 +165,7 @@ search
 # In the first row ``tp`` times ``cp`` is four, and nothing is checkpointed.
 # ``2×1`` means two microbatches of one sequence. The step is longer than our
 # arithmetic said, which left out attention and the smaller kernels. The
-# ``tie`` column matters: the model cannot tell those layouts apart.
+# forecast cannot tell apart the layouts that have a yes under ``tie``.
 
 ax = search.plot()
 
@@ -176,9 +177,10 @@ ax = search.plot()
 #
 # The trap: tensor parallelism as wide as the node
 # ------------------------------------------------
-# A node's fast links suggest ``tp=8``, the mesh that we recorded. But after
-# each tensor-parallel collective, the next kernel needs its result. So the GPU
-# waits, however fast the link.
+# A node's fast links suggest ``tp=8``, the mesh that we recorded. Its one
+# large microbatch then needs checkpointing. And after each tensor-parallel
+# collective, the next kernel needs its result. So the GPU waits, however fast
+# the link.
 
 dp = GPUS // 8
 wide = job.forecast(dp=dp, tp=8, microbatch=SEQUENCES // dp, checkpoint=True)

@@ -81,7 +81,9 @@ waits = arrived.max(axis=0) - arrived
 # %%
 # These ranks share one machine's clock. ``trace.load`` also aligns the clocks
 # of several hosts, and matches the calls of every process group. Here it must
-# agree with us.
+# agree with us. In a larger model DDP has several all-reduces in flight at
+# once. Our sum would then count a wait several times, and the library counts
+# it once.
 
 # sphinx_gallery_output_varies = True
 live = Label.measured(f"{RANKS} gloo ranks")
@@ -97,8 +99,8 @@ Table(["rank", "by hand (ms)", "trace.load (ms)"], rows, title, live)
 # %%
 # The trap: the slow rank looks the best
 # --------------------------------------
-# A profiler gives each rank's time in collectives, here with the barrier as a
-# sixth. It is natural to suspect the rank with the most, or the network.
+# A profiler gives each rank's time in collectives: here, the all-reduces and
+# the barrier. It is natural to suspect the rank with the most, or the network.
 
 # sphinx_gallery_output_varies = True
 assert sorted(ranks) == list(range(RANKS))

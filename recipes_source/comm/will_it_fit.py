@@ -46,17 +46,15 @@ config = LlamaConfig(  # Llama 3.1 8B; 32 layers of width 4,096 are the default
 
 with torch.device("meta"):
     parameters = LlamaForCausalLM(config).num_parameters()
-print(f"{16 * parameters / GPUS / GIB:.1f} GiB on each GPU")
+print(f"{16 * parameters / GPUS / GIB:.1f} GiB on each {GPU}")
 
 # %%
-# That looks like plenty of room on a card of 80 GB.
-#
 # Forecast the step
 # -----------------
-# Everything here is what the real job would run, but for three lines.
-# ``comm.fake_mesh`` stands in for the other ranks, ``comm.fake_tensors`` for
-# the memory, and ``plan.forecast`` calls the step. It notes each operator and
-# each allocation and release, and prices them for the GPU that you name.
+# That seems to leave plenty of room. This is the real job, but for three
+# lines. ``comm.fake_mesh`` stands in for the other ranks,
+# ``comm.fake_tensors`` for the memory, and ``plan.forecast`` calls the step.
+# It prices each operator and allocation for the GPU that you name.
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
 
@@ -85,17 +83,20 @@ plain = forecast(BATCH)
 plain
 
 # %%
-# It does not fit, by far. Was the sum wrong?
+# It does not fit, by far. The sum left out the *activations*, which each layer
+# keeps for its backward pass. For a token, that is about 21 bytes times the
+# width, and four bfloat16 tensors of the MLP's width.
 
 state = plain.memory["parameters"] + plain.memory["optimizer state"]
 assert abs(state / (12 * parameters / GPUS) - 1) < 0.01
+a_token = 32 * (21 * config.hidden_size + 8 * config.intermediate_size)
+assert abs(plain.memory["activations"] / (a_token * BATCH * LENGTH) - 1) < 0.1
 ax = plain.plot()
 
 # %%
-# No: the weights and the optimizer's state are the thin floor of this plot,
-# just as predicted. The sum left out the *activations*, the tensors that each
-# layer keeps for its backward pass. They climb through the forward pass, far
-# past the dashed line, and drain away in the backward pass.
+# The weights and the optimizer's state are the thin floor of this plot, as
+# predicted. The activations climb through the forward pass, far past the
+# dashed line, and drain away in the backward pass.
 
 plain.findings()
 
@@ -103,8 +104,7 @@ plain.findings()
 # The first trap: the logits
 # --------------------------
 # *Checkpointing* keeps only each layer's input, and runs the layer again when
-# the backward pass reaches it. The first finding says that this fits, and
-# yet leaves the card nearly full. Why?
+# the backward pass reaches it. That fits, and yet leaves the card nearly full.
 
 checkpointed = forecast(BATCH, checkpointed=True)
 ax = checkpointed.plot()

@@ -138,7 +138,7 @@ columns = ["lines for each distinct id", "lookups that conflict", "usual path"]
 Table(columns, rows, label=counted)
 
 # %%
-# One conflict in a batch loses the short cut, so that needs a roomy cache.
+# The short cut needs a large cache, since one conflict in a batch loses it.
 #
 # The trap: it made no difference on my laptop
 # --------------------------------------------
@@ -190,9 +190,9 @@ style.stamp(right, assumed)
 
 # %%
 # On the left, the two lines run the same code except at the ends, where the
-# module takes a short cut. The gaps there are the price of choosing for each
-# row, and any gap in between is noise. On a CPU, the fall across the middle
-# comes from an extra copy of each conflicting row.
+# module takes a short cut. The gaps at exactly 0% and 100% are the price of
+# choosing for each row, and any other is noise. On a CPU, the fall across the
+# middle comes from an extra copy of each conflicting row.
 #
 # The right panel models only the link. Bandwidth falls steeply over the first
 # few percent of conflicts, and then stays low.
@@ -226,7 +226,8 @@ print(mine.stats())
 # - Ordinary misses slow the prefetch. Conflict misses slow the forward and
 #   backward passes, and a warm LRU cache has as many as a cold one.
 # - Give the cache at least two lines for each distinct id in a batch.
-# - FBGEMM's short cut needs LRU and ``gather_uvm_cache_stats=True``.
+# - In FBGEMM, the short cut needs LRU and the option
+#   ``gather_uvm_cache_stats=True``.
 # - A CPU run gives the counts, which hold on a GPU. Its times do not.
 #
 # This module uses ordinary PyTorch calls, so even on a GPU its times differ

@@ -46,8 +46,8 @@ def rates(batches, **options):
 # --------------------
 # An LRU cache of :math:`n` rows holds the :math:`n` most recently used. So a
 # lookup hits if fewer than :math:`n` ids have been used since that id's last
-# lookup. That one count gives the answer for every size. ``miss_curve`` counts
-# the same, and also orders the ids within a batch.
+# lookup. That one count gives the answer for every size. ``miss_curve`` does
+# the same id by id, and not batch by batch.
 
 last_used, needs = np.full(ROWS, -1), []
 for now, batch in enumerate(batches):
@@ -77,7 +77,7 @@ legend = ax.legend()
 # copy from the host. The miss rate falls slowly, since a larger cache adds
 # only rarer rows. A **conflict miss** is a row that prefetch found no room
 # for, so that forward and backward both reach across the bus for it. Their
-# rate drops steeply, at one size.
+# rate drops steeply, to zero.
 #
 # The misses never reach zero, since the first lookup of an id misses in a
 # cache of any size. Here is the curve in numbers.
@@ -229,10 +229,11 @@ print(best.fbgemm_arguments())
 # still filling. All the cached tables of one module share one cache, so replay
 # them together, with a list of sizes as ``rows``.
 #
-# .. dropdown:: Try this: what does ``prefetch_pipeline=True`` do to conflicts?
+# .. dropdown:: Try this: what if the next batch is prefetched early?
 #
-#    Two batches are then locked in the cache at once, so it needs room for
-#    both, and conflicts end only at twice the size.
+#    That is FBGEMM's ``prefetch_pipeline``. Two batches are locked in the
+#    cache at once, so it needs room for both, and conflicts end only at twice
+#    the size.
 #
 #    .. code-block:: python
 #
@@ -244,5 +245,4 @@ print(best.fbgemm_arguments())
 #           print(f"{room} lines an id: {locked.conflict_rate:.2%} conflict")
 #
 # Source: TorchRec's `shard_estimators.py
-# <https://github.com/pytorch/torchrec/blob/main/torchrec/distributed/planner/shard_estimators.py>`_
-# for the planner's histogram.
+# <https://github.com/pytorch/torchrec/blob/main/torchrec/distributed/planner/shard_estimators.py>`_.

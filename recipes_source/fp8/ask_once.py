@@ -67,9 +67,9 @@ def gemm(x, ask):
 # Ask once, and count the queries
 # -------------------------------
 # Keep the answer for each device. Ask under a lock, and store the answer only
-# after the query has returned. ``fp8.once_per_device`` does the same. One
-# query a layer makes ``LAYERS * STEPS`` in a trace. With the fix, the only
-# query falls in the warm-up, and the trace has none.
+# after the query has returned. ``fp8.once_per_device`` does the same. Without
+# the fix, a trace has ``LAYERS * STEPS`` queries. With the fix, the only query
+# falls in the warm-up, and the trace has none.
 
 
 def careful(query):

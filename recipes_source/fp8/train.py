@@ -116,8 +116,7 @@ style.stamp(figure, label)
 # format's largest, and then it fits with room to spare.
 #
 # Given a loss, ``fp8.audit`` checks every layer. It gives the signal-to-noise
-# ratio of the input's and the weight's gradients. Zero means that nothing is
-# left.
+# ratio of the input's and the weight's gradients. At 0 dB nothing is left.
 
 # sphinx_gallery_output_varies = True
 SCALINGS = ["unscaled", "tensorwise", "rowwise"]
@@ -135,8 +134,8 @@ Table(
 )
 
 # %%
-# Rowwise does best. With a scale for each row, e4m3's range is enough. So it
-# casts gradients to e4m3, which has one more bit of precision.
+# Rowwise does best. It scales each operand along the dimension that a product
+# sums over, by powers of two. e4m3's range is then enough for gradients too.
 #
 # Train
 # -----

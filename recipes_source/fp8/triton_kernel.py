@@ -158,9 +158,9 @@ Table(["GPU", "32 rows", "64 rows"], rows, "Multiplies with", compiled)
 # -------------------------
 # So go large, since a large tile reuses more of what it loads? On an H100,
 # ``total`` is held in registers, divided among the program's threads. Threads
-# come in groups of 32, called *warps*. A thread has at most 255, and what does
-# not fit *spills* to memory. A 128 × 256 tile on 4 warps asks for 128 × 256 /
-# (4 × 32) = 256 each. Predict a spill there and nowhere else, and look for
+# come in groups of 32, called *warps*. A thread has 255 registers, and the
+# rest *spills* to memory. A 128 × 256 tile on 4 warps asks for 128 × 256 / (4
+# × 32) = 256 each. Predict a spill there and nowhere else, and look for
 # ``STL``, a store to the stack.
 
 tiles = [(64, 64, 4), (128, 128, 4), (128, 256, 4), (128, 256, 8)]
@@ -185,9 +185,9 @@ style.stamp(fig, label)
 
 # %%
 # Blue is our estimate for the tile. Orange is what the compiler used, with
-# pointers and masks, and it cannot pass the limit. The third tile needs one
-# register too many, and spills. On twice the warps it fits. The counts vary
-# with Triton's version, so test for spills.
+# pointers and masks, and it cannot pass the limit. The third tile alone is
+# over the limit, and spills. On twice the warps it fits. The counts vary with
+# Triton's version, so test for spills.
 #
 # Run it for real
 # ---------------
@@ -209,10 +209,10 @@ else:
 # %%
 # On your own model
 # -----------------
-# Give a kernel of your own to ``machine_code``, with its types and constants.
-# For a linear layer, the library has :doc:`this kernel </docs/fp8_kernels>`,
-# with tile sizes that passed both checks. ``backend="triton"`` needs a GPU
-# with FP8, or a Python that started with ``TRITON_INTERPRET=1``.
+# Edit ``machine_code`` to use your own kernel, types and constants. For a
+# linear layer, the library has :doc:`this kernel </docs/fp8_kernels>`, with
+# tile sizes that passed both checks. ``backend="triton"`` needs a GPU with
+# FP8, or a Python that started with ``TRITON_INTERPRET=1``.
 
 import torch
 

@@ -171,15 +171,16 @@ ax = cured.plot()
 #
 # On your own model
 # -----------------
-# Put your snapshot in place of the example, with ``memory.load(path)``. That
-# also reads a log with the message, or a folder with a snapshot of each rank.
+# Put your snapshot in place of the example, with ``memory.load(path)``.
+# ``perfrecipes memory`` also reads a log with the message, or a folder with a
+# snapshot of each rank. Only a snapshot with a history can be replayed.
 
 # sphinx_gallery_output_recorded = True
 from perfrecipes import memory
 
 mine = memory.example("one_step")
 print(mine, mine.by("cause"), mine.findings(), sep="\n\n")
-for gpu in "RTX 4090", "A100 40GB":
+for gpu in ["RTX 4090", "A100 40GB"] if mine.events() else []:
     print(f"Would it fit on the {gpu}? {mine.replay(gpu=gpu).fits}")
 
 # %%

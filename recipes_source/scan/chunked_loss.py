@@ -121,11 +121,10 @@ print(f"the loss and all {len(errors) - 1} gradients agree")
 # The trap: chunks alone are not enough
 # -------------------------------------
 # Each chunk still saves its log-probabilities for the backward pass, and
-# together those are as large as the logits. The saving comes from
-# ``"recompute"``, which throws them away and makes each chunk's again when its
-# turn comes. Compare it with a plain loop, with ``scan.run``'s usual mode,
-# ``"lean"``, and with the way that needs no compiler: a loop with a checkpoint
-# at each step.
+# together those are as large as the logits. ``"recompute"`` throws them away,
+# and makes each chunk's again in its turn. Compare it with a plain loop, with
+# ``scan.run``'s usual mode, ``"lean"``, and with the way that needs no
+# compiler: a loop with a checkpoint at each step.
 
 # sphinx_gallery_output_varies = True
 

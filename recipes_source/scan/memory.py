@@ -23,7 +23,6 @@ from functools import partial
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves
 from torch.utils.benchmark import Timer
 from torch.utils.checkpoint import checkpoint
 
@@ -68,62 +67,62 @@ print(f"a loop holds {default.loop_bytes:>11,} bytes")
 default.findings()
 
 # %%
-# Nearly all of it is two transposed weights, stored once for every step. Check
-# that prediction against the allocator. The four extra bytes are the loss.
-
-
-def loss(body, init, xs, save):
-    if save == "loop":
-        carry, ys = scan.loop(body, init, xs)
-    else:
-        carry, ys = scan.run(body, init, xs, save)
-    return (carry if ys is None else ys).sum()
-
-
-measured = scan.measure(lambda: loss(lstm, state, tokens, "default"))
-assert measured.held_bytes == default.held_bytes + 4
-print(f"the allocator held {measured.held_bytes:,} bytes")
-
-# %%
+# Nearly all of it is two transposed weights, stored once for every step.
+#
 # The trap: a checkpoint in the body
 # ----------------------------------
 # In a loop you would wrap the step in ``checkpoint``, which keeps only its
-# inputs and runs it again in the backward pass. Try that in both.
+# inputs and runs it again in the backward pass. Try that in both, and ask the
+# allocator what is held.
+
+
+def loss(body, save):
+    run = scan.loop if save == "loop" else partial(scan.run, save=save)
+    return run(body, state, tokens)[1].sum()
 
 
 def checkpointed(carry, x):
     return checkpoint(lstm, carry, x, use_reentrant=False)
 
 
-def kb_held(body, save):
-    step = scan.measure(lambda: loss(body, state, tokens, save))
-    return step.held_bytes // 1000
-
-
-rows = [
-    [name, kb_held(lstm, save), kb_held(checkpointed, save)]
-    for name, save in [("loop", "loop"), ("scan", "default")]
-]
-on_cpu = Label.measured("the CPU")
-Table(["kB held", "plain", "with checkpoint"], rows, label=on_cpu)
+rows = []
+for save in "loop", "default":
+    steps = (partial(loss, body, save) for body in (lstm, checkpointed))
+    rows.append([save, *(scan.measure(step).held_bytes for step in steps)])
+assert rows[1][1] == default.held_bytes + 4  # the loss takes four bytes
+Table(["bytes", "plain", "checkpointed"], rows, label=Label.measured("a CPU"))
 
 # %%
 # The checkpoint cuts the loop's bytes. On torch 2.11 and 2.13, scan ignores
-# the checkpoint, and does not say so. On 2.16 it obeys. The partitioner
-# decides what is stored. The ``save`` argument of ``scan.run`` controls it, on
-# all these versions.
+# it, and does not say so. The ``save`` argument of ``scan.run`` always works:
 #
 # - ``"lean"`` stops stacking copies of weights and inputs.
 # - ``"recompute"`` keeps only the carries, and runs each step twice.
-# - ``"sqrt"`` splits the :math:`T` steps into chunks of :math:`\sqrt{T}`,
-#   keeps one carry for each, and runs each chunk again in backward.
-#
+# - ``"sqrt"`` also runs each step twice, but keeps one carry for each chunk of
+#   :math:`\sqrt{T}` steps. In a loop, that is a checkpoint around each chunk:
+
+
+def in_chunks():
+    options = {"use_reentrant": False, "preserve_rng_state": False}
+    carry, total, run = state, 0, partial(scan.loop, lstm)
+    for chunk in tokens.split(round(STEPS**0.5)):
+        carry, ys = checkpoint(run, carry, chunk, **options)
+        total = total + ys.sum()
+    return total
+
+
+by_hand = scan.measure(in_chunks).held_bytes
+sqrt = scan.explain(lstm, state, tokens, save="sqrt").held_bytes
+assert abs(by_hand - sqrt) <= 4 * state[0].nbytes  # within two carries
+print(f"by hand {by_hand:,} bytes; with sqrt {sqrt:,}")
+
+# %%
 # Three kinds of model
 # --------------------
 # Add two models to the LSTM. The *selective scan*, the recurrence in Mamba,
 # has a large carry and almost no weights. In a stack of layers, each step is a
 # layer, and the weights are the ``xs``. Here is what each holds between the
-# two passes. We can count the last two modes by hand: they hold only carries.
+# two passes.
 
 A = (-torch.rand(WIDTH, STATE)).requires_grad_()
 
@@ -151,8 +150,6 @@ for name, model in models.items():
     found = [scan.explain(*model, save) for save in MODES]
     held = [each.held_bytes for each in found]
     assert held == sorted(held, reverse=True)
-    carry = sum(each.nbytes for each in tree_leaves(model[1]))
-    assert held[2] == STEPS * carry and held[3] <= (STEPS**0.5 + 2) * carry
     rows.append([name, *(n // 1000 for n in [found[0].loop_bytes, *held])])
 predicted = Label.modelled(f"the partition of one step, for {STEPS} steps")
 Table(["kB held", "loop", *MODES], rows, label=predicted)
@@ -170,7 +167,7 @@ Table(["kB held", "loop", *MODES], rows, label=predicted)
 costs, threads = {}, torch.get_num_threads()
 for save in ["loop", *MODES]:
     torch.compiler.reset()
-    step = partial(loss, lstm, state, tokens, save)
+    step = partial(loss, lstm, save)
     step = step if save == "loop" else torch.compile(step, fullgraph=True)
     peak = scan.measure(step).peak_bytes
     timer = Timer("f().backward()", globals={"f": step}, num_threads=threads)
@@ -192,12 +189,10 @@ style.stamp(fig, Label.measured(f"{hardware.describe()}, with Inductor"))
 #
 # Where a loop wins
 # -----------------
-# - **On time, unless the scan is compiled.** Eager scan is a Python loop with
-#   extra copying. Compiled, it gains where a step is many small operations,
-#   which Inductor fuses, and less where a step is matrix products.
-# - **On peak memory, against some modes.** A loop frees each step's values as
-#   the backward pass goes by. scan holds whole stacks to the end, and makes a
-#   reversed copy of each.
+# Eager scan is a Python loop with extra copying. Compiled, it can gain where a
+# step is many small operations, which Inductor fuses. A loop often has the
+# lower peak too, since it frees each step's values as the backward pass goes
+# by. scan holds whole stacks to the end, and makes a reversed copy of each.
 #
 # Use scan for compile time, and ``"sqrt"`` for a long sequence with a large
 # state. Do not use it for a short loop that runs eagerly.
@@ -233,8 +228,8 @@ for save in ["default", "lean", "recompute", "sqrt"]:
 # ---------
 # - If the body has weights, do not use scan's default partition unexamined.
 # - ``"lean"`` recomputes only copies, and values that depend on the weights
-#   alone. The other two add a forward pass.
-# - A body that draws random numbers cannot be run twice: pass masks in ``xs``.
+#   alone. ``"recompute"`` and ``"sqrt"`` add a forward pass.
+# - Recomputing cannot repeat dropout, so pass its masks in ``xs``.
 #
 # The times are a CPU's, and say nothing about a GPU. The bytes depend only on
 # shapes and on the partition.

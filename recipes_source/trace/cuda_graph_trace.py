@@ -7,9 +7,9 @@ the trace says that the graph is an order of magnitude faster. Another says
 that it made the GPU do more work. Both are wrong. This recipe records such a
 pair of traces correctly, explains the two numbers, and finds the true gain.
 
-Kineto is the library that records GPU work for ``torch.profiler``. With a GPU
-this page traces a model live. Without one it reads a public pair of traces (3
-MB), and with no network a modelled stand-in.
+Kineto records GPU work for ``torch.profiler``. With a GPU this page traces a
+model live. Without one it reads a public pair of traces (3 MB), and with no
+network a modelled stand-in.
 """
 
 # sphinx_gallery_order = 1
@@ -29,7 +29,6 @@ from perfrecipes import Label, Table, hardware, style, trace
 
 KERNELS, KERNEL_US, HOST_US = 8, 20, 60  # a toy step, for the prediction
 WIDTH, BATCH, STEPS = 1024, 256, 7  # the model that a GPU traces
-
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
 style.use()
 device = hardware.pick_device()
@@ -176,18 +175,21 @@ Table(["reading", "says"], rows, label=true.label)
 #
 # The true gain
 # -------------
-# So count only the kernels that the recorded steps launched, time them on the
-# GPU's clock, and check that both traces ran the same ones. ``trace.compare``
-# does all three.
+# So take only the work that the recorded steps launched, and time it on the
+# GPU's clock. ``trace.compare`` also checks that both ran the same kernels.
 
 # sphinx_gallery_output_varies = True
+step_ns = []
+for each in eager, graph:
+    own = [event for event in each.gpu if event.launch]
+    span = max(e.end_ns for e in own) - min(e.start_ns for e in own)
+    step_ns.append(span / len(each.steps))
 comparison = trace.compare(eager, graph)
-launched = [e for e in graph.gpu if e.kind == "kernel" and e.launch]
-assert len(launched) == comparison.graph["kernels"] * len(graph.steps)
+assert abs(step_ns[0] / step_ns[1] / comparison.speedup - 1) < 0.1
 comparison
 
 # %%
-# As predicted, the busy time barely moves, and the gain comes from the busy
+# As predicted, the busy time does not fall: the gain comes from the busy
 # share. A graph that uses random numbers adds a few small kernels outside
 # itself, to advance the generator.
 #
@@ -220,8 +222,7 @@ print(trace.compare(mine, replayed) if device.type == "cuda" else mine)
 print("The eager trace is in", path)
 
 # %%
-# On a GPU that is the comparison above, for your step. A CPU has no graph to
-# compare with, so there it only sums up the eager trace.
+# On a CPU there is no graph to compare with, so it sums up the eager trace.
 #
 # Takeaways
 # ---------

@@ -54,8 +54,8 @@ for ax, (name, each) in zip(axes, planted.items(), strict=True):
 # %%
 # Look at the white space in each GPU lane, and then straight up from it.
 #
-# - **Short kernels** leave many small gaps. Each is over before the host has
-#   prepared the next. The step is *launch-bound*.
+# - **Short kernels** leave many small gaps. Each kernel ends before the next
+#   is launched. The step is *launch-bound*.
 # - **A synchronization** leaves one gap a step, at the end of the red bar. The
 #   host waited for the queue to empty, so the GPU has nothing to run until the
 #   next launch. ``loss.item()``, ``.cpu()`` and printing a tensor all do this.
@@ -83,9 +83,9 @@ planted["A synchronization"].findings()
 planted["One slow call"].findings()
 
 # %%
-# A fourth cause needs no driver: the host is away on work of its own, and the
-# finding is ``host-busy``. It shows as one long gap with no CUDA call above
-# it. In training that is usually a slow DataLoader, which wants a larger
+# In a fourth cause, the host is away on work of its own, and the finding is
+# ``host-busy``. It shows as one long gap with no CUDA call above it. In
+# training that is usually a slow DataLoader, which wants a larger
 # ``num_workers`` or cheaper samples. In inference it is often preprocessing.
 # No CUDA graph helps with either. Record with ``with_stack=True``, and the
 # finding names the line.
@@ -169,7 +169,7 @@ style.stamp(fig, alexnet.label)
 # does not predict: the highest takes tens of seconds in a few calls. In a cold
 # start, the first calls also pay to set CUDA up. That is harmless, and the
 # cure is to warm up before you record. A call that is slow *on every step* is
-# a real fault, and the finding says which of the two you have.
+# a real fault, and ``findings()`` tells the two apart.
 #
 # On your own model
 # -----------------

@@ -211,7 +211,7 @@ ax.legend()
 style.stamp(fig, Label.measured(hardware.describe(device)))
 
 # %%
-# The solid line is the original training run. The dashed one starts lower,
+# The solid line matches the grey original. The dashed one starts lower,
 # because warm-up had already trained on the first batch. The dotted one ends
 # lowest, because the graph never saw a second batch.
 #

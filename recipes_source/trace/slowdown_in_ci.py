@@ -88,8 +88,8 @@ for ax, name, each in (axes[0], "Before", before), (axes[1], "After", after):
 # Let the check find it
 # ---------------------
 # A check in CI needs only that difference between the two peaks. ``against``
-# also takes it for the time, the kernels and the collectives , and then looks
-# for the line.
+# also compares the time, the kernels and any collectives, and then finds the
+# line to blame.
 
 check = after.against(saved, fail_above=0.02)
 assert not check.passed and check.findings()[0].source == "train.py:11"

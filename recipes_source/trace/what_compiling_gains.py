@@ -155,7 +155,7 @@ for name, run in runs.items():
         color=[style.BLUE, style.SKY, style.ORANGE],
     )
 ax.legend(bars, ["products", "attention", "all the rest"], loc="lower right")
-ax.set(title="FP8 shortens products, compiling the rest", xlabel="ms")
+ax.set(title="FP8 cuts products; compiling cuts the rest", xlabel="ms")
 ax.invert_yaxis()
 style.stamp(fig, run.label)
 

@@ -110,7 +110,7 @@ assert new.after_ns > new.before_ns == 0
 tables["operators"]
 
 # %%
-# The last table leads to the function that called them.
+# The next table leads to the function that called them.
 
 # sphinx_gallery_output_varies = True
 (hook,) = [each for each in changed.lines if "log_size" in each.name]
@@ -144,7 +144,7 @@ noise.tables(top=3)["operators"]
 assert "work" not in changed.differences
 larger = trace.diff(good, record(batch=2 * BATCH))
 assert list(larger.differences) == ["work"]
-print("logging left the products as they were; the larger batch did not")
+print(larger.differences["work"])
 
 # %%
 # One model on two GPUs
@@ -200,7 +200,7 @@ for shapes in list(products[0])[:3]:
 #
 # On your own model
 # -----------------
-# Put your two steps in the lambdas. If you have two files, this ends with the
+# Put your two steps in the lambdas. For two files, this command prints the
 # same tables:
 #
 # .. code-block:: console
@@ -224,8 +224,8 @@ print(trace.diff(before, after))
 # ---------
 # - Keep a trace of a good run. A regression is far easier to find with one.
 # - Check that the work is the same. Then read kinds, operators and lines.
-# - If idle time grew, the cause is on the host: read ``idle_lines``, on a GPU
-#   ``host_calls`` too, and :doc:`Why is my GPU idle? <idle_gpu>`.
+# - If idle time grew, the cause is on the host: see :doc:`Why is my GPU idle?
+#   <idle_gpu>`.
 # - Compare a run with itself to learn the noise.
 #
 # A diff gives means, so one slow step in many is diluted. Pass ``step=`` to

@@ -82,11 +82,15 @@ print(f"predicted {predicted / 1e9:.2f} GFLOP, traced {counted / 1e9:.2f}")
 # This is one forward pass of Qwen1.5-0.5B in bfloat16, on 16 sequences of 559
 # tokens. It is the code that we have just run, at its full size. Nearly all
 # its FLOPs are in the products, and the trap is to expect its time to be there
-# too. ``breakdown()`` gives every nanosecond to one kind of work.
+# too. Add up the kernels with "elementwise" in their names. Leave out those
+# with no launch: they are the end of the step before, which was still in the
+# GPU's queue. ``breakdown()`` does this for every kind of work.
 
 # sphinx_gallery_output_varies = True
 qwen = trace.example("qwen_h100")
+own = [e for e in qwen.gpu if e.launch and "elementwise" in e.name]
 spent = qwen.breakdown()
+assert abs(sum(e.duration_ns for e in own) / spent["elementwise"] - 1) < 0.01
 assert spent["elementwise"] > spent["matmul"] > spent["idle"]
 ax = spent.plot()
 
@@ -95,10 +99,6 @@ ax = spent.plot()
 # win. But the longest bar is not the products. It is *elementwise* work:
 # casts, additions and multiplications that treat each number alone, and do
 # almost none of the FLOPs.
-#
-# Do not add up the file's kernels yourself. The recording also holds the end
-# of the step before, which was still in the GPU's queue. The breakdown sets
-# such work apart.
 #
 # Read the roofline
 # -----------------

@@ -145,9 +145,9 @@ def test_filter(page, visit):
         ("blocks.0 all-reduce", [*top, "blocks.0", "up", "down"]),
         ("blocks.0 AllReduce", [*top, "blocks.0", "up", "down"]),
         ("blocks.0.act blocks.1.up", [*top, "blocks.0", "act", "blocks.1", "up"]),
-        ("MLP", [*top, "blocks.0", "blocks.1"]),
         ("blocks.1 backward all_reduce", [*top, "blocks.1", "up"]),
         ("all_reduce Forward", [*top, "blocks.0", "down", "blocks.1", "down"]),
+        ("MLP", [*top, "blocks.0", "blocks.1"]),
     ]:
         search(page, text)
         expect(modules(page)).to_have_text(names)

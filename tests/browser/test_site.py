@@ -147,6 +147,10 @@ def test_search_finds_each_card_first(site, page):
         ("RuntimeError: mat2 must be col_major, got stride (128, 1)", "scaled_mm"),
         ("torch._dynamo hit config.recompile_limit (8)", "why_not_compiled"),
         ("perfrecipes.trace.diff(a, b)", "what_made_it_slower"),
+        ("training gets stuck at the end of an epoch", "hung_rank"),
+        ("one gpu slower than the others", "slow_rank"),
+        ("vram keeps going up", "growing_memory"),
+        ("launch-bound", "idle_gpu"),
         ("check_capture", "make_capturable"),
         ("torch.func.stack_module_state", "deep_stack"),
     ],
@@ -181,6 +185,13 @@ def test_wrapped_code_hangs_and_is_copied_whole(site, page):
         "Rank 7 came last" not in text for text in page.locator(".tabular").all_inner_texts()
     )
     assert page.locator(".listing-line", has_text="Rank 7 came last").count() == 1
+
+
+def test_the_copy_button_takes_a_command_without_its_output(site, page):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(site)
+    page.locator("div.highlight", has_text="perfrecipes hang").locator(".copybtn").click()
+    assert page.evaluate("navigator.clipboard.readText()").strip() == "perfrecipes hang dumps/"
 
 
 def test_the_front_page_leads_to_every_page(site, page):

@@ -55,10 +55,12 @@ def _arrows(ax: Axes, wait: Wait, row_of: dict[int, int], radius: float) -> None
         arrow = {"arrowstyle": "-|>", "color": style.GREY, "shrinkA": 0, "shrinkB": radius}
         if low == high:
             arrow |= {"connectionstyle": "arc3,rad=0.4", "shrinkA": radius}
+        elif abs(low - high) == 1 and abs(start - target) <= 2:
+            arrow["shrinkA"] = radius
         else:
             # A column holds one rank, so a line that changes column between rows meets no other.
             side = 1 if low > high else -1
-            turns = [low, high + 0.75 * side, high + 0.4 * side]
+            turns = [low, high + 0.65 * side, high + 0.35 * side]
             ax.plot([start, start, target], turns, color=style.GREY, linewidth=1)
             start, low = target, turns[-1]
         ax.annotate("", (target, high), (start, low), arrowprops=arrow, zorder=2)

@@ -64,7 +64,10 @@ def draw_cut(step: Step, title: str, label: Label, ax: Axes | None) -> Axes:
         def arrow(start: tuple[float, float], end: tuple[float, float], colour: str) -> None:
             line = {"arrowstyle": "-|>", "color": colour, "lw": 0.7, "shrinkB": 9, "shrinkA": 6}
             line["connectionstyle"] = f"arc3,rad={-0.14 * (colour == style.ORANGE)}"
-            ax.annotate("", end, start, arrowprops=line | {"mutation_scale": 7}, zorder=1)
+            # One that crosses the cut goes over the boxes, or it would seem to start at one.
+            over = 4 if colour == style.ORANGE else 1
+            line |= {"shrinkA": 14, "shrinkB": 14} if colour == style.ORANGE else {}
+            ax.annotate("", end, start, arrowprops=line | {"mutation_scale": 7}, zorder=over)
 
         by_height = sorted(saved, key=lambda name: places["forward", name][1])
         for index, name in enumerate(by_height):

@@ -85,8 +85,12 @@ class Overview(Result):
     def _headline(self) -> Text:
         """The totals under it miss any idle time before the first kernel, and can look healthy."""
         time = self.breakdown
-        if time.device is None or not time.total_ns:
+        if not time.total_ns:
             return Text([])
+        if time.device is None:
+            lines = ["The trace has no GPU work, so most findings do not apply."]
+            hint = "It marks no steps. To mark them, give the profiler a schedule."
+            return Text(lines if self.trace.steps else [*lines, hint])
         share = time.get("idle", 0) / time.total_ns
         lines = [f"GPU {time.device} is idle for {share:.0%} of {duration(time.total_ns)}."]
         lines += [f"The first finding is {each.code}: see the end." for each in self.findings[:1]]
