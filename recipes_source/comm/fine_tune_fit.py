@@ -83,7 +83,7 @@ model = transformers.AutoModelForCausalLM.from_pretrained(
     folder, dtype="bfloat16", device_map=0, quantization_config=four_bits
 ).train()
 if "--checkpoint" in flags:
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
 if "--lora" in flags:
     from peft import LoraConfig, get_peft_model
     model = get_peft_model(model, LoraConfig(r=16))

@@ -17,6 +17,8 @@ modelled**, and the last plot shows how far such forecasts are from real runs.
 # sphinx_gallery_vary = "BATCH, LENGTH = 2, 4096"
 # sphinx_gallery_try = "GPU = 'A100 40GB'"
 # sphinx_gallery_thumbnail_number = 2
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -63,8 +65,8 @@ def forecast(batch, checkpointed=False, build=LlamaForCausalLM):
     with comm.fake_mesh(dp=GPUS) as mesh:
         with torch.device("meta"):
             model = build(config)
-        if checkpointed:
-            model.activation_checkpointing_enable()
+        for m in model.model.layers if checkpointed else []:
+            m.forward = partial(checkpoint, m.forward, use_reentrant=False)
         for unit in [*model.model.layers, model]:
             fully_shard(unit, mesh=mesh, mp_policy=BF16)
         with comm.fake_tensors(model):
@@ -180,8 +182,7 @@ plan.compare(runs)
 # The largest batch that fits is not the fastest. One sequence of 8,192 tokens
 # already keeps an H100 computing while FSDP2 sends the weights. So a larger
 # batch gains little, and it needs checkpointing, which runs the forward pass
-# twice. Take the batch of 1, and accumulate gradients if you need a larger
-# one.
+# twice. Take the batch of 1, and accumulate gradients if you need more.
 #
 # *MFU* is the share of the GPU's peak that goes into the model's own
 # arithmetic, and *exposed* the share of the step spent waiting for other GPUs.

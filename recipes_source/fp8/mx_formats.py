@@ -147,7 +147,9 @@ with torch.no_grad():
         converted = fp8.convert(copy.deepcopy(model), scaling, **options)
         q = converted(**inputs).logits.log_softmax(-1)
         kl[name] = (p.exp() * (p - q)).sum(-1).mean().item()
-assert kl["MXFP8, rounded up"] < kl["NVFP4"] < kl["MXFP4"]
+assert kl["MXFP8, rounded up"] < min(kl["NVFP4"], kl["MXFP4"])
+if label.kind == "measured":  # on the random stand-in, these two are level
+    assert kl["NVFP4"] < kl["MXFP4"]
 
 figure, ax = plt.subplots(figsize=(7.2, 3.2))
 bars = ax.barh(list(kl), list(kl.values()), log=True)

@@ -68,12 +68,21 @@ keep = report.keep[SCALING]
 report
 
 # %%
-# Predict the size
-# ----------------
-# Each audited weight goes from two bytes in bfloat16 to one. The rest, chiefly
-# the embedding table, stays as it is. So if the audit covers 80% of the
-# parameters, the model shrinks by 40%. A larger model shrinks more, since less
-# of it is embedding table.
+# Convert one weight, and then all
+# --------------------------------
+# Divide a weight by a scale that brings its largest value to 448, and cast it.
+
+name = "model.layers.0.mlp.down_proj.weight"
+weight = original.get_parameter(name).detach()
+scale = weight.abs().amax(1 if SCALING == "rowwise" else (), True) / 448
+data = (weight / scale).to(torch.float8_e4m3fn)
+assert 2 * data.nbytes == weight.bfloat16().nbytes
+
+# %%
+# So each audited weight goes from two bytes in bfloat16 to one, and a few
+# scales. The rest, chiefly the embedding table, stays as it is. If the audit
+# covers 80% of the parameters, the model shrinks by 40%. A larger model
+# shrinks more, since less of it is embedding table.
 
 
 def megabytes(model):
@@ -108,19 +117,13 @@ assert abs(kl["fp8.convert"].mean() / audited.outputs[SCALING].kl - 1) < 0.01
 # Save it, and load it without us
 # -------------------------------
 # ``fp8.save`` writes the *compressed-tensors* format, here into a new folder
-# whose name starts with ``fp8_model_``. A weight is two tensors in the file,
-# which we can make by hand: divide it by a scale that brings its largest value
-# to 448, and cast it. The model's own ``save_pretrained`` knows nothing of
-# scales, so it refuses.
+# whose name starts with ``fp8_model_``. The file holds the two tensors that we
+# made by hand. The model's own ``save_pretrained`` knows nothing of scales, so
+# it refuses.
 
 folder = tempfile.mkdtemp(prefix="fp8_model_", dir=".")
 fp8.save(model, folder)
 tokenizer.save_pretrained(folder)
-
-name = "model.layers.0.mlp.up_proj.weight"
-weight = original.get_parameter(name).detach()
-scale = weight.abs().amax(1 if SCALING == "rowwise" else (), True) / 448
-data = (weight / scale).to(torch.float8_e4m3fn)
 with safe_open(Path(folder, "model.safetensors"), "pt") as file:
     for key, by_hand in (name, data), (f"{name}_scale", scale):
         assert torch.allclose(file.get_tensor(key).float(), by_hand.float())

@@ -213,10 +213,10 @@ import torch
 from perfrecipes import hardware, trace
 
 device = hardware.pick_device()
-layer = torch.nn.Linear(64, 4096, device=device)
-x = torch.randn(1024, 64, device=device)
+layer = torch.nn.Linear(16, 1024, device=device)
+x = torch.randn(256, 16, device=device)
 before = trace.capture(lambda: layer(x))
-after = trace.capture(lambda: layer(x).double().softmax(-1))
+after = trace.capture(lambda: layer(x).topk(100))
 print(trace.diff(before, after))
 
 # %%

@@ -72,6 +72,10 @@ def test_the_real_dlrm_step(recorded, tmp_path, monkeypatch):
         assert [each.last for each in collectives].count(7) == 5 and len(collectives) == 8
         assert (first.kind, first.nbytes) == ("all_to_all", 6144 * 4)
         assert first.waiting_ns == pytest.approx(7.6e6, rel=0.01)
+        # Its kernels are named SendRecv, and only the labels around their launches say more.
+        counts = {kind: each["count"] for kind, each in ranks[7].summary().collectives.items()}
+        assert counts == {"all_to_all": 5, "all_reduce": 3}
+        assert "in 5 all_to_all calls" in " ".join(each.message for each in ranks.findings())
 
 
 def test_a_late_start_of_the_profiler_is_no_straggler(tmp_path):

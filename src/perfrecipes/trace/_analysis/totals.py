@@ -43,7 +43,8 @@ class Summary(Result):
     """The same for each operator, in host time that leaves out the operators nested in it."""
     collectives: Totals
     """The same for each collective, under the trace's own name for it if it gives one. ``kind`` is
-    as in :attr:`GpuEvent.collective_kind`, and ``nbytes`` counts the sizes that the trace gives."""
+    as in :attr:`GpuEvent.collective_kind`, but also goes by a label such as ``nccl:all_to_all``
+    around the launch. ``nbytes`` counts the sizes that the trace gives."""
     steps: list[dict[str, Any]]
     """Each step's ``name``, ``host_ns``, and the ``kernels``, ``busy_ns`` and ``span_ns`` of the
     work that it launched."""

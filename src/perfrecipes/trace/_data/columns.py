@@ -15,7 +15,7 @@ from perfrecipes._costs import collectives
 from perfrecipes._step.intervals import Array, Intervals, busy, distinct_pairs
 from perfrecipes.trace._data import names as spelled
 from perfrecipes.trace._data.inputs import Inputs
-from perfrecipes.trace._data.nesting import NONE, at, innermost, parents
+from perfrecipes.trace._data.nesting import NONE, at, innermost, nearest, parents
 
 _TIMED = [("start", "i8"), ("end", "i8"), ("name", "i4")]
 SPAN = np.dtype([*_TIMED, ("thread", "i4")])
@@ -101,6 +101,15 @@ class Columns:
         return at(self.named(self.calls, spelled.is_graph_launch), self.gpu["launch"], False)
 
     @cached_property
+    def collective_label(self) -> Array:
+        """The label around each GPU event's launch, where only that has a collective's kind and
+        size. Older traces say neither on the kernel."""
+        labels = nearest(self.parent, self.named(self.operators, spelled.is_collective_label))
+        around = at(labels, at(self.call_operator, self.gpu["launch"]))
+        said = np.array([bool(each.collective) for each in self.details], bool)
+        return np.where(said[self.gpu["details"]], NONE, around)
+
+    @cached_property
     def collective(self) -> Array:
         """Each GPU event's kind of collective, or an empty string."""
         rows, inverse = distinct_pairs(self.gpu["name"], self.gpu["details"])
@@ -108,7 +117,13 @@ class Columns:
             collectives.of_kernel(self.names[name], self.details[details].collective) or ""
             for name, details in self.gpu[["name", "details"]][rows].tolist()
         ]
-        return np.where(self.gpu["kind"] == KERNEL, np.array(kinds, object)[inverse], "")
+        found = np.where(self.gpu["kind"] == KERNEL, np.array(kinds, object)[inverse], "")
+        for row in np.flatnonzero(found != "").tolist():
+            if (label := self.collective_label[row]) != NONE:
+                found[row] = (
+                    spelled.labelled_kind(self.name_of(self.operators[label])) or found[row]
+                )
+        return found
 
     @cached_property
     def devices(self) -> dict[str, Array]:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from perfrecipes._costs import collectives
 from perfrecipes._report.table import Shortened
 
 _GRAPH_LAUNCH = re.compile(r"(cuda|cu|hip)GraphLaunch")
@@ -25,6 +26,16 @@ def is_launch(name: str) -> bool:
 
 def is_blocking(name: str) -> bool:
     return _BLOCKING.search(name) is not None
+
+
+def is_collective_label(name: str) -> bool:
+    return name.startswith(("nccl:", "gloo:", "xccl:"))
+
+
+def labelled_kind(label: str) -> str | None:
+    """The collective that a label such as ``nccl:all_to_all`` names."""
+    name = label.partition(":")[2]
+    return "barrier" if "barrier" in name else collectives.kind_of(name)
 
 
 def short_name(kernel: str, width: int = 60) -> str:

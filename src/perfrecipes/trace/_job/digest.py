@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfrecipes._costs import collectives
 from perfrecipes._costs.tensors import tensors_in
 from perfrecipes._report.label import Label
 from perfrecipes._step import intervals
@@ -13,11 +12,11 @@ from perfrecipes._step.intervals import Intervals
 from perfrecipes.trace._analysis.scope import Scope, scope_of
 from perfrecipes.trace._data.columns import KERNEL, Columns, Group
 from perfrecipes.trace._data.inputs import arguments
-from perfrecipes.trace._data.nesting import NONE, at, nearest
+from perfrecipes.trace._data.names import labelled_kind
+from perfrecipes.trace._data.nesting import NONE
 from perfrecipes.trace._data.recording import ProcessGroup, Recording
 
 MESSAGES = ("send", "recv", "send_recv")
-_BACKENDS = ("nccl:", "gloo:", "xccl:")
 
 
 class Arrival(NamedTuple):
@@ -75,22 +74,16 @@ def digest(trace: Recording) -> Digest:
 
 
 def _of_kernels(scope: Scope) -> list[Arrival]:
-    """Older traces say nothing on a kernel, but the label around its launch has kind and size."""
     columns = scope.columns
     rows = scope.rows[columns.collective[scope.rows] != ""]
     launch = columns.gpu["launch"][rows]
     order = np.argsort(launch if (launch != NONE).all() else rows, kind="stable")
-    rows, launch = rows[order], launch[order]
-    labelled = columns.named(columns.operators, lambda name: name.startswith(_BACKENDS))
-    labels = at(nearest(columns.parent, labelled), at(columns.call_operator, launch))
     calls = []
-    for row, label in zip(rows.tolist(), labels.tolist(), strict=True):
+    for row in rows[order].tolist():
         event, kind = columns.gpu[row], columns.collective[row]
         details, nbytes, is_a_share = columns.details[event["details"]], None, False
-        if label != NONE and not details.collective:
-            named, nbytes = _read_label(columns, label)
-            kind = named or kind
-            is_a_share = kind in ("all_gather", "gather")
+        if (label := columns.collective_label[row]) != NONE:
+            nbytes, is_a_share = _bytes_of(columns, label), kind in ("all_gather", "gather")
         step = _step_name(columns, int(columns.gpu_step[row]))
         times = int(event["start"]), int(event["end"])
         calls.append(
@@ -105,7 +98,7 @@ def _of_gloo(scope: Scope) -> list[Arrival]:
     rows = np.flatnonzero(labelled & scope.covers(operators))
     calls = []
     for row, step in zip(rows.tolist(), columns.step_at(operators["start"][rows]), strict=True):
-        kind, nbytes = _read_label(columns, row)
+        kind, nbytes = labelled_kind(columns.name_of(operators[row])), _bytes_of(columns, row)
         times = int(operators["start"][row]), int(operators["end"][row])
         is_a_share = kind in ("all_gather", "gather")
         calls.append(
@@ -114,12 +107,9 @@ def _of_gloo(scope: Scope) -> list[Arrival]:
     return calls
 
 
-def _read_label(columns: Columns, row: int) -> tuple[str | None, int | None]:
-    label = columns.operators[row]
-    tensors = [t for t in tensors_in(arguments(columns.inputs[label["inputs"]])) if t.dtype]
-    name = columns.name_of(label).partition(":")[2]
-    kind = "barrier" if "barrier" in name else collectives.kind_of(name)
-    return kind, sum(tensor.numel * tensor.itemsize for tensor in tensors) or None
+def _bytes_of(columns: Columns, label: int) -> int | None:
+    tensors = tensors_in(arguments(columns.inputs[columns.operators["inputs"][label]]))
+    return sum(tensor.numel * tensor.itemsize for tensor in tensors if tensor.dtype) or None
 
 
 def _step_name(columns: Columns, step: int) -> str:
