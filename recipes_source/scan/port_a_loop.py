@@ -8,7 +8,7 @@ return the right output with the wrong gradient. This recipe ports a small
 recurrent model, trains it to the same loss curve, and catches such a gradient.
 Then it ports the recurrence of Hugging Face's Mamba.
 
-It runs on any CPU, and needs a C++ compiler for ``torch.compile``.
+It runs on any CPU. It needs a C++ compiler and ``transformers`` 5.15 or newer.
 """
 
 # sphinx_gallery_order = 3
