@@ -96,10 +96,11 @@ def last_calls(rank):
 
 assert last_calls(SHORT) == [BATCHES - 1, BATCHES - 1]
 assert last_calls(SHORT ^ 1) == [BATCHES, BATCHES - 1]
+live = Label.measured(f"{RANKS} gloo ranks")
 Table(
     ["rank", "its log says", "last call in pair", "in everyone"],
     [[rank, outcomes[rank], *last_calls(rank)] for rank in range(RANKS)],
-    label=Label.measured(f"{RANKS} gloo ranks"),
+    label=live,
 )
 
 # %%
@@ -124,7 +125,7 @@ waits = [
 ]
 culprits = {peer for _, peer in waits} - {rank for rank, _ in waits}
 
-hang = comm.diagnose_hang(folder)
+hang = comm.diagnose_hang(folder, label=live)
 assert hang.culprits == sorted(culprits) == [SHORT]
 ax = hang.plot()
 
@@ -215,7 +216,7 @@ print(mine, mine.findings(), sep="\n\n")
 #    .. code-block:: python
 #
 #       Path(folder, f"rank_{SHORT}").unlink()
-#       blind = comm.diagnose_hang(folder, world_size=RANKS)
+#       blind = comm.diagnose_hang(folder, world_size=RANKS, label=live)
 #       assert blind.culprits == [SHORT]
 #       print(blind.findings())
 #

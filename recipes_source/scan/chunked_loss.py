@@ -8,7 +8,7 @@ nothing needs all of them at once. This recipe takes the loss of a Hugging Face
 model a chunk at a time, gets the same gradients, and cuts the peak over
 tenfold.
 
-It runs on any CPU, and needs a C++ compiler for ``torch.compile``. It builds
+It runs on any CPU, and needs ``transformers`` and a C++ compiler. It builds
 on :doc:`Cut scan's memory <memory>`.
 """
 

@@ -8,7 +8,7 @@ scan over the layers. This recipe times all three on Hugging Face's Llama
 layers. **Compiling each layer is the quickest to compile**, and you will see
 why scan is not.
 
-It runs on any CPU, and needs a C++ compiler for ``torch.compile``.
+It runs on any CPU, and needs ``transformers`` and a C++ compiler.
 """
 
 # sphinx_gallery_order = 5

@@ -7,8 +7,8 @@ can say. This recipe plants a regression in a Hugging Face model and finds its
 line, shows two ways in which such a comparison lies, and then compares one
 model on an H100 and an MI300X.
 
-It needs no GPU. It profiles a small model live, and then reads two public
-traces, or modelled stand-ins if there is no network.
+It needs ``transformers``, and no GPU. It profiles a small model live, and then
+reads two public traces, or modelled stand-ins if there is no network.
 """
 
 # sphinx_gallery_order = 5

@@ -7,8 +7,8 @@ among kinds of work, compares each operator with the fastest that the GPU could
 run it, and finds the Python code that wastes the time. On a real H100 trace of
 Qwen it ends at the functions that are worth fusing.
 
-It needs no GPU. It profiles a small model live, and then reads a public
-trace, or a modelled stand-in if there is no network.
+It needs ``transformers``, and no GPU. It profiles a small model live, and then
+reads a public trace, or a modelled stand-in if there is no network.
 """
 
 # sphinx_gallery_order = 4

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from perfrecipes import comm
+from perfrecipes import Label, comm
 from support import hangs
 from support.hangs import Op
 
@@ -165,6 +165,9 @@ def test_files_as_jobs_leave_them(tmp_path, cli):
     status, out, _ = cli("hang", folder, "--json", "--html", tmp_path / "r.html")
     assert (status, json.loads(out)["culprits"], json.loads(out)["missing"]) == (0, [5], [])
     assert "never-arrived" in (tmp_path / "r.html").read_text()
+    live = Label.measured("my ranks")
+    assert comm.diagnose_hang(folder).label.kind == "recorded"
+    assert comm.diagnose_hang(folder, label=live).findings().label == live
 
     files[3].write_bytes(files[3].read_bytes()[:100])
     files[4].write_bytes(pickle.dumps({"entries": Payload(tmp_path / "ran")}))

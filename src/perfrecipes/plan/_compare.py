@@ -63,7 +63,7 @@ def compare(candidates: Mapping[str, Forecast]) -> Table:
         for name, f in sorted(candidates.items(), key=standing)
     ]
     bases = dict.fromkeys(each.label.detail.removeprefix("from ") for each in forecasts)
-    title = f"Those that fit first, by {'tokens a second a GPU' if by_tokens else 'MFU'}"
+    title = f"Ranked by {'throughput' if by_tokens else 'MFU'}. Any that do not fit come last"
     label = Label.modelled("; ".join(bases))
     columns += ["tokens/s a GPU"] if by_tokens else []
     return Table(columns, [row[: len(columns)] for row in rows], title, label, formats=_FORMATS)

@@ -90,7 +90,9 @@ class Hang(Result):
         return [table, Text(self.notes)] if self.notes else [table]
 
 
-def diagnose_hang(folder: str | os.PathLike[str], *, world_size: int | None = None) -> Hang:
+def diagnose_hang(
+    folder: str | os.PathLike[str], *, world_size: int | None = None, label: Label | None = None
+) -> Hang:
     """Name the ranks that made a job hang, from the dumps of torch's flight recorder.
 
     The dumps may be pickles or JSON, of NCCL or of gloo. Nothing in them is run.
@@ -99,6 +101,7 @@ def diagnose_hang(folder: str | os.PathLike[str], *, world_size: int | None = No
         number, or after ``rank``.
     :param world_size: The number of ranks. NCCL's dumps give it. Gloo's do not, so without it the
         last ranks cannot be named if they left no dump.
+    :param label: Where the figures come from. By default, "recorded in" the dumps.
     :returns: The culprits, and who waits for whom.
     :raises ValueError: If no dump can be read, a rank has two, the folder is past a limit, or
         ``world_size`` does not fit the dumps.
@@ -116,7 +119,7 @@ def diagnose_hang(folder: str | os.PathLike[str], *, world_size: int | None = No
     ...     print(comm.diagnose_hang(folder).culprits)
     [1]
     """
-    return diagnose(read_folder(Path(folder)), world_size)
+    return diagnose(read_folder(Path(folder)), world_size, label)
 
 
 def diagnose(job: Job, world_size: int | None = None, label: Label | None = None) -> Hang:
