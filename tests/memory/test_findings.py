@@ -49,7 +49,7 @@ def test_fragmentation_has_a_remedy_that_the_replay_confirms():
     found = program.snapshot(11 * GIB)
     (finding,) = found.findings()
     assert (finding.code, finding.cost, finding.source) == ("fragmented", 4240 * MIB, "train.py:3")
-    assert "expandable_segments:True the replay gets past" in finding.message
+    assert "expandable_segments:True a replay of the allocations gets past" in finding.message
     assert found.replay(expandable_segments=True).fits and found.replay(max_split_size_mb=512).fits
     assert codes(program.snapshot(11 * GIB, Settings(expandable=True))) == []
 
@@ -69,7 +69,7 @@ def test_a_little_unused_memory_is_the_cause_if_the_same_level_has_fitted_before
 def test_memory_that_another_stream_or_a_graph_holds(where, code):
     (finding,) = pinned(**where).snapshot(16 * GIB).findings()
     assert (finding.code, finding.cost) == (code, 10 * GIB - 2 * MIB)
-    assert "the replay gets past" in finding.message
+    assert "a replay of the allocations gets past" in finding.message
 
 
 def test_a_pool_is_found_by_its_segments_where_events_do_not_name_it():
@@ -91,7 +91,7 @@ def test_blocks_that_wait_for_another_stream():
     assert found.peak_requested == 7 * GIB
     (finding,) = found.findings()
     assert (finding.code, finding.cost) == ("other-stream", 6 * GIB)
-    assert "record_stream. Then the replay takes 1.0 GiB" in finding.message
+    assert "record_stream. Then a replay of the allocations reserves 1.0 GiB" in finding.message
 
 
 def test_one_huge_request():

@@ -35,6 +35,8 @@ class Project:
         self.write("index.rst", "Site\n====\n\n.. toctree::\n\n  beginner/index\n  recipes/index\n")
         for gallery in ("beginner_source", "recipes_source"):
             self.write(f"{gallery}/GALLERY_HEADER.rst", "Gallery\n=======\n")
+        for name in ("api", "commands", "writing"):  # the last page ends with links to these
+            self.write(f"docs/{name}.rst", ":orphan:\n\nManual\n======\n")
 
     def write(self, path, text):
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
