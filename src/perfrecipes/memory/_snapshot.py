@@ -67,7 +67,8 @@ class Snapshot(Result):
     def notes(self) -> list[str]:
         """What the snapshot does not show, and what was assumed."""
         history, notes = self._history, list(self._notes)
-        if ALLOC not in history.events.action:
+        has_history = ALLOC in history.events.action
+        if not has_history:
             notes.append(
                 "The snapshot has no history, so its peaks are only those of its last state. To "
                 "record a history, call torch.cuda.memory._record_memory_history() before the "
@@ -82,7 +83,7 @@ class Snapshot(Result):
             notes.append(
                 "The snapshot was recorded without stack frames, so it names no line and no cause."
             )
-        if self.fits and self.label.kind != "modelled" and ALLOC in history.events.action:
+        if self.fits and self.label.kind != "modelled" and has_history:
             share = f"{self.peak_requested / max(self.peak_reserved, 1):.0%}"
             notes.append(
                 "The snapshot does not end in an out-of-memory error. At their peak, tensors fill "
@@ -93,7 +94,7 @@ class Snapshot(Result):
                 "After the request that failed, the history continues as if the GPU had no limit, "
                 "so its peaks are what the whole run would need."
             )
-        if len(self._step_ends) < 3 and ALLOC in history.events.action and not self._growth:
+        if len(self._step_ends) < 3 and has_history and not self._growth:
             notes.append(
                 "Fewer than three steps were found in the snapshot, so it cannot show a leak."
             )
