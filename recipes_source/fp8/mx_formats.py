@@ -53,6 +53,7 @@ ax.set_yticks(range(len(FORMATS)), FORMATS)
 ax.set(xlabel="bits", ylim=(len(FORMATS) - 0.5, -0.7))
 ax.set_title("One byte of scale (orange) for each block of values (blue)")
 ax.grid(False)
+style.stamp(figure, Label.modelled("the definitions"))
 
 # %%
 # MXFP8's values are e4m3. The four-bit values are *e2m1*, which has just eight
