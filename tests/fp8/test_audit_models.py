@@ -69,6 +69,43 @@ def test_an_encoders_padding_hides_nothing_of_its_decoder():
     assert figures(masked) == pytest.approx(figures(plain), rel=0.01)
 
 
+@pytest.mark.parametrize("length", [24, 64])  # 64 is also the model's width
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("BertForQuestionAnswering", {}),
+        ("BertForTokenClassification", {}),
+        ("BertForSequenceClassification", {"num_labels": 24}),  # as many classes as positions
+        ("XLNetForQuestionAnsweringSimple", {"d_head": 16, "d_inner": 64}),  # positions first
+    ],
+)
+def test_padding_does_not_count_in_any_shape_of_output(name, options, length):
+    model, ids = build(name, **options), tokens(2, 16)
+    padded = F.pad(ids, (0, length - 16))
+    plain = fp8.audit(model, ids, scalings="rowwise")
+    batch = {"input_ids": padded, "attention_mask": (padded > 0).long()}
+    masked = fp8.audit(model, batch, scalings="rowwise", max_kl=0)
+    assert figures(masked) == pytest.approx(figures(plain), rel=0.02)
+    assert vars(masked.outputs["rowwise"]) == pytest.approx(vars(plain.outputs["rowwise"]), 0.02)
+    assert not masked.unmasked
+
+
+def test_it_says_where_it_cannot_find_the_padding():
+    class Strided(nn.ModuleDict):
+        def forward(self, x, attention_mask):
+            return self.speech(x[:, ::2])
+
+    model, x = Strided({"speech": nn.Linear(16, 16)}), torch.randn(2, 8, 16)
+    report = fp8.audit(model, {"x": x, "attention_mask": torch.arange(8).expand(2, 8) < 6})
+    assert report.unmasked == ["speech"] and "padding may count" in str(report)
+    assert not fp8.audit(model, {"x": x, "attention_mask": torch.ones(2, 8)}).unmasked
+
+
+def test_a_decoder_with_no_inputs_is_named():
+    with pytest.raises(ValueError, match="add labels or decoder_input_ids"):
+        fp8.audit(build("T5ForConditionalGeneration"), {"input_ids": tokens(1, 16)})
+
+
 def test_many_batches_pool_as_one():
     model, ids = build(), tokens(6, 16)
     whole = fp8.audit(model, ids, scalings="rowwise")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 _ON_THE_ENCODERS_POSITIONS = re.compile(r"(^|\.)encoder\.|(EncDecAttention|encoder_attn)\.[kv]")
 _IGNORED_LABEL = -100
+_DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,18 +23,46 @@ class Batch:
     mask: Tensor | None  # true for the real positions
     decoder_mask: Tensor | None
     has_decoder: bool
+    feeds_decoder: bool = False
+    last_width: int | None = None  # of the last linear layer to run, once that is known
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return _copied(self.args), _copied(self.kwargs)
 
+    def mask_of(self, layer: str | None = None) -> Tensor | None:
+        """For a layer's input, or else the output."""
+        is_decoders = self.has_decoder and not _ON_THE_ENCODERS_POSITIONS.search(layer or "")
+        return self.decoder_mask if is_decoders else self.mask
+
     def real_rows(self, x: Tensor, layer: str | None = None) -> Tensor | None:
         """For a layer's input, or else the output, as a matrix. None if none is known to pad."""
-        mask = self.mask
-        if self.has_decoder and not _ON_THE_ENCODERS_POSITIONS.search(layer or ""):
-            mask = self.decoder_mask
-        if mask is None or x.shape[:-1] not in (mask.shape, (mask.numel(),)):
+        if (mask := self.mask_of(layer)) is None:
             return None
-        return mask.flatten().to(x.device)
+        rows = x.shape[:-1]
+        if rows == (mask.numel(),):
+            return mask.flatten().to(x.device)
+        for each in mask, mask.T:  # XLNet, for one, puts the positions first
+            if rows[:2] == each.shape:
+                return each.flatten().repeat_interleave(rows[2:].numel()).to(x.device)
+        return None
+
+    def real_columns(self, output: Tensor) -> Tensor | None:
+        """For an output that scores each position, as the start of an answer is scored.
+
+        A classifier's or an embedding's may have that shape by chance. Its width is a layer's.
+        """
+        if (mask := self.mask_of()) is None or output.ndim < 2:
+            return None
+        if (len(output), output.size(-1)) != mask.shape or output.size(-1) == self.last_width:
+            return None
+        return mask.repeat_interleave(output.shape[1:-1].numel(), 0).to(output.device)
+
+    def may_hide_padding(self, x: Tensor, layer: str | None = None) -> bool:
+        """It has several rows for each sample, and they are not the mask's positions."""
+        is_pooled = x.ndim < 3 or x.shape[1:-1].numel() == 1
+        return (
+            self.mask_of(layer) is not None and not is_pooled and self.real_rows(x, layer) is None
+        )
 
 
 def batches_of(model: nn.Module, inputs: object) -> list[Batch]:
@@ -77,7 +106,8 @@ def _batch(model: nn.Module, given: object) -> Batch:
     labels = named.get("labels")
     if has_decoder and named.get("decoder_attention_mask") is None and isinstance(labels, Tensor):
         masks[1] = _padding(labels != _IGNORED_LABEL)
-    return Batch(given, args, kwargs, masks[0], masks[1], has_decoder)
+    feeds_decoder = any(named.get(name) is not None for name in _DECODER_INPUTS)
+    return Batch(given, args, kwargs, masks[0], masks[1], has_decoder, feeds_decoder)
 
 
 def _padding(mask: object) -> Tensor | None:

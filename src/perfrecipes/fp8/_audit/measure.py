@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -112,8 +113,9 @@ def audit(
     as_in_vllm = {name: each._replace(has_wide_inputs=False) for name, each in rounded.items()}
     differs = not weight_only and any(each.has_wide_inputs for each in rounded.values())
     in_vllm = {recipe.scaling: Comparison() for recipe in recipes if differs}
-    for batch in batches:
-        original = _measure(model, batch, layers, recipes, tallies, loss)
+    for index, given in enumerate(batches):
+        batch, original = _measure(model, given, layers, recipes, tallies, loss)
+        batches[index] = batch
         if not original.amax(-1).isfinite().all():
             raise ValueError("the model's output holds NaN or infinity even without FP8")
         for recipe in recipes if tallies else ():
@@ -136,6 +138,7 @@ def audit(
         label=Label.measured(f"{hardware.describe(original.device)}, with FP8 simulated"),
         coverage=sum(weights.values()) / max(sum(p.numel() for p in model.parameters()), 1),
         wide=chosen.wide,
+        unmasked=[n for n, each in tallies.items() if each.may_count_padding],
         kl_with_experts_inputs={scaling: each.error().kl for scaling, each in in_vllm.items()},
     )
     for recipe in recipes:
@@ -160,13 +163,15 @@ def _measure(
     recipes: list[Recipe],
     tallies: dict[str, Tally],
     loss: Callable[..., Tensor] | None,
-) -> Tensor:
-    """Add one batch to the tallies, and return its logits in high precision."""
+) -> tuple[Batch, Tensor]:
+    """Add one batch to the tallies. Return it with its ``last_width``, and its exact logits."""
     # Added to every product, so that the backward pass reaches each and writes to no .grad.
     probe = torch.zeros((), requires_grad=loss is not None)
 
     def product(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        nonlocal batch
         output = F.linear(x, weight, bias)  # first, so that a wrong shape gets torch's own error
+        batch = replace(batch, last_width=output.size(-1))
         mask = batch.real_rows(x, name)
         rows = ALL if mask is None else mask
 
@@ -177,6 +182,7 @@ def _measure(
             return output
         tally = tallies.setdefault(name, Tally(name, recipes, layers[name].peak))
         tally.add(as_matrix(x.detach()).float(), rows, weight.detach().float())
+        tally.may_count_padding |= batch.may_hide_padding(x, name)
         if loss and torch.is_grad_enabled():
             output, kept = output + probe, (real(x).clone(), weight.detach())
             output.register_hook(
@@ -197,7 +203,8 @@ def _measure(
             torch.autograd.grad(value, probe, allow_unused=True)
         return real_logits(batch, output).detach()
 
-    return run(model, batch, layers, product, then, loss is not None, hides_padding=True)
+    logits = run(model, batch, layers, product, then, loss is not None, hides_padding=True)
+    return batch, logits
 
 
 def _takes_the_batch(loss: Callable[..., Tensor]) -> bool:

@@ -13,10 +13,14 @@ from perfrecipes.fp8._audit.sums import count, decibels, power
 
 
 def real_logits(batch: Batch, output: object) -> Tensor:
-    """One row for each position that is not padding."""
+    """A matrix with no row for padding. Where its columns are the positions, they are masked."""
     logits = logits_of(output)
-    rows, matrix = batch.real_rows(logits), logits.reshape(-1, logits.shape[-1])
-    return matrix if rows is None else matrix[rows]
+    matrix = logits.reshape(-1, logits.shape[-1])
+    if (rows := batch.real_rows(logits)) is not None:
+        return matrix[rows]
+    if (columns := batch.real_columns(logits)) is not None:
+        return matrix.masked_fill(~columns, -math.inf)[columns.any(-1)]
+    return matrix
 
 
 def logits_of(output: object) -> Tensor:

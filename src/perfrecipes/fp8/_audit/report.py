@@ -90,6 +90,9 @@ class Audit(Result):
     wide: dict[str, str] = field(default_factory=dict, kw_only=True)
     """The layers that :func:`convert` leaves in high precision unasked, and what each is. Their
     figures are in ``layers``, and in no table or plot."""
+    unmasked: list[str] = field(default_factory=list, kw_only=True)
+    """The layers whose positions are not those of ``attention_mask``, as after a speech model's
+    convolutions. Any padding counts in their figures, and in an output with their positions."""
     kl_with_experts_inputs: dict[str, float] = field(default_factory=dict, kw_only=True)
     """By scaling, the KL if the inputs of a Hugging Face model's experts are rounded too. vLLM
     rounds them, and transformers and :func:`convert` do not."""
@@ -222,6 +225,11 @@ class Audit(Result):
         lines = [self._cure(scaling, kl) for scaling, kl in self.kl_after_keeping.items()]
         if wide := [name for name in self.wide if name in audited]:
             lines.append(f"Left in high precision: {_some(wide)}.")
+        if self.unmasked:
+            lines.append(
+                f"attention_mask does not fit the positions of {_some(self.unmasked)}, so padding "
+                "may count in these figures. To leave it out, audit samples one at a time."
+            )
         lines += [
             f"{scaling}: rounding the experts' inputs too, as vLLM does, gives a KL of {kl:.3g}."
             for scaling, kl in self.kl_with_experts_inputs.items()

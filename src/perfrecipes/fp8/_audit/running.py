@@ -45,8 +45,17 @@ def run(
                 hook = partial(_without_padding, batch, name)
                 stack.enter_context(layer.module.register_forward_pre_hook(hook))
         args, kwargs = batch.arguments()
-        with Products(product, layers):
-            output = model(*args, **kwargs)
+        try:
+            with Products(product, layers):
+                output = model(*args, **kwargs)
+        except ValueError as error:
+            # T5 asks for input_ids, and means its decoder's. BART makes its own, so it may go on.
+            if batch.has_decoder and not batch.feeds_decoder and "input_ids" in str(error):
+                raise ValueError(
+                    "the model's decoder has no inputs: add labels or decoder_input_ids to each "
+                    "batch, as tokenizer(texts, text_target=targets) does"
+                ) from error
+            raise
         return then(output)
 
 

@@ -55,6 +55,7 @@ class Tally:
     def __init__(self, name: str, recipes: list[Recipe], peak: float | None) -> None:
         self.name, self.recipes, self.peak = name, recipes, peak
         self.input_max = self.outlier_ratio = 0.0
+        self.may_count_padding = False
         self.signal: dict[str, float] = defaultdict(float)  # by product
         self.noise: dict[tuple[str, str], float] = defaultdict(float)  # by scaling and product
         self.losses: dict[tuple[str, str], _Losses] = defaultdict(_Losses)  # by scaling and operand
