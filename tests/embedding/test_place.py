@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import tracemalloc
 
 import numpy as np
@@ -63,6 +64,16 @@ def test_the_knapsack_is_as_good_as_trying_everything(placed, monkeypatch, budge
 
     best = min(traffic(lines, 0.995 * budget) for lines in itertools.product(*options))
     assert traffic(allocation.allocate(shapes, curves, budget), budget) <= best < np.inf
+
+
+@pytest.mark.parametrize("batches", [2, 5, 20, 60])
+def test_a_short_log_names_two_budgets_that_work(batches):
+    with pytest.raises(ValueError, match="too short to fill") as refusal:
+        embedding.place(BATCHES[:batches], ROWS, DIMS, 10e6)
+    found = re.findall(r"([\d,]+) bytes", str(refusal.value))
+    filled, whole = (int(each.replace(",", "")) for each in found)
+    assert embedding.place(BATCHES[:batches], ROWS, DIMS, filled).fetched_bytes > 0
+    assert embedding.place(BATCHES[:batches], ROWS, DIMS, whole).fetched_bytes == 0
 
 
 def test_budgets_at_both_ends():

@@ -160,9 +160,9 @@ def test_a_first_column_may_be_headed_by_a_hash(read, mark, column):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ('item\n5\n""\n9\n', "line 3, column 1: the id is missing$"),
-        ('item\n""\n5\n9\n', "line 2, column 1: the id is missing$"),
-        (",item\n0,\n1,7.0\n2,9.0\n", "line 2, column 2: the id is missing$"),
+        ('item\n5\n""\n9\n', "line 3, column 1: the id is missing.*--empty-bags$"),
+        ('item\n""\n5\n9\n', "line 2, column 1: the id is missing.*--empty-bags$"),
+        (",item\n0,\n1,7.0\n2,9.0\n", "line 2, column 2: the id is missing.*--empty-bags$"),
         ("u,item\n0,NA\n1,7\n2,9\n", "'NA' is not a whole number$"),
         ('u,item\n1,"[5, 6]"\n2,"[7, 8]"\n', "if it is a list.*--bag-column$"),
     ],
@@ -170,6 +170,13 @@ def test_a_first_column_may_be_headed_by_a_hash(read, mark, column):
 def test_a_bad_id_near_the_top_is_not_to_be_skipped(read, content, cause):
     with pytest.raises(ValueError, match=cause):
         read(content, columns="item")
+
+
+@pytest.mark.parametrize(
+    "content", ['item\n5\n""\n9\n7\n', ",user,item\n0,1,5.0\n1,2,\n2,3,9.0\n3,4,7.0\n"]
+)
+def test_one_column_may_have_empty_bags(read, content):
+    assert read(content, 2, columns="item", empty_bags=True) == [[5], [9, 7]]
 
 
 def test_the_source_says_when_a_first_row_is_taken_for_ids(tmp_path):

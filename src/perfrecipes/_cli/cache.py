@@ -63,6 +63,7 @@ def _bytes(context: click.Context, parameter: click.Parameter, text: str | None)
 @click.option("--no-offsets", is_flag=True, help="Ignore the file's bags, and count ids.")
 @click.option("--bag-column", metavar="NAME", help="A bag ends where this column changes.")
 @click.option("--bag-per-line", is_flag=True, help="Each line, or row of a matrix, is a bag.")
+@click.option("--empty-bags", is_flag=True, help="With one column: an empty cell is an empty bag.")
 @click.option(
     "--separator", metavar="MARK", help="Text: such as ';', tab or space. Else it is found."
 )

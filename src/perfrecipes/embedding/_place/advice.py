@@ -10,12 +10,13 @@ from perfrecipes.embedding._directory.cache import sets_for
 from perfrecipes.embedding._ids import Ints, Rows, joined, positive, table_sizes, tables_by_batch
 from perfrecipes.embedding._place.allocation import Shape, allocate
 from perfrecipes.embedding._place.placement import Group, Placement
-from perfrecipes.embedding._replay.curve import Tally, no_ids
+from perfrecipes.embedding._replay.curve import MissCurve, Tally, no_ids
 from perfrecipes.embedding._replay.simulation import Replayer, too_short
 
 _BYTES = {"fp32": 4, "fp16": 2}
 _OPTIMIZERS = {"sgd": ("EXACT_SGD", 0), "rowwise_adagrad": ("EXACT_ROWWISE_ADAGRAD", 4)}
 _MANY_CONFLICTS = 0.001
+_SMALLER = 0.85  # from one budget that is tried to the next
 
 
 def place(
@@ -82,8 +83,8 @@ def place(
     least = state + sum(min(s.cost(None), s.cost(positive("ways", ways))) for s in shapes)
     if not least <= budget_bytes < 2**63:
         raise ValueError(
-            f"a budget of {budget_bytes:,.0f} bytes will not do: these tables need {size(least)} "
-            f"({least:,} bytes) before any useful cache, since FBGEMM keeps {4 + state_bytes} "
+            f"a budget of {budget_bytes:,.0f} bytes will not do: these tables need "
+            f"{_exactly(least)} before any useful cache, since FBGEMM keeps {4 + state_bytes} "
             "bytes on the device for every row in host memory"
         )
     model = _Model(names, widths, shapes, ways, int(budget_bytes) - state, state_bytes)
@@ -113,9 +114,12 @@ def place(
     best = min(found, key=lambda each: each.fetched_bytes)
     for width, cache in plans[found.index(best)].items():
         if reason := too_short(cache.replayer.result()):
+            whole = _exactly(state + sum(shape.cost(None) for shape in shapes))
+            filled = model.filled_budget(curves, least - state)
+            smaller = f"give {_exactly(state + filled)}, which this one fills, or " * bool(filled)
             raise ValueError(
                 f"at width {width}, {reason}, so it cannot show how to spend this budget. Record a "
-                "longer log, or give a smaller budget"
+                f"longer log, or {smaller}give {whole}, which holds every table with no cache"
             )
     return replace(best, uniform=found[1] if found[1:] else None)
 
@@ -124,7 +128,8 @@ class _SharedCache:
     def __init__(self, heights: dict[int, int], load_factor: float, ways: int) -> None:
         self.heights, self.load_factor = heights, load_factor
         total = sum(heights.values())
-        self.replayer = Replayer(total, sets_for(total, load_factor, ways), ways, "lru")
+        sets = sets_for(total, load_factor, ways)
+        self.lines, self.replayer = sets * ways, Replayer(total, sets, ways, "lru")
 
     def add(self, tables: list[Ints]) -> None:
         self.replayer.add(joined([tables[i] for i in self.heights], list(self.heights.values())))
@@ -157,6 +162,18 @@ class _Model:
             factor = _rounded_down((count - count % self.ways) / sum(own.values()))
             plan[width] = _SharedCache(own, factor, self.ways)
         return plan
+
+    def filled_budget(self, curves: list[MissCurve], least: int) -> int:
+        """A smaller budget whose caches have no more lines than the log has rows, or else 0."""
+        budget = self.budget
+        while (budget := int(_SMALLER * budget)) >= least:
+            plan = replace(self, budget=budget).grown(allocate(self.shapes, curves, budget))
+            if all(
+                cache.lines <= sum(curves[i]._seen for i in cache.heights)
+                for cache in plan.values()
+            ):
+                return budget
+        return 0
 
     def uniform(self) -> Plan | None:
         line_bytes = {width: self._line_bytes(i) for i, width in enumerate(self.widths)}
@@ -200,6 +217,10 @@ class _Model:
 
     def _line_bytes(self, table: int) -> int:
         return self.shapes[table].cost(1) - self.shapes[table].cost(0)
+
+
+def _exactly(nbytes: int) -> str:
+    return f"{size(nbytes)} ({nbytes:,} bytes)"
 
 
 def _rounded_down(load_factor: float) -> float:

@@ -95,6 +95,7 @@ def read_log(
     lengths: str | None = None,
     bag_column: str | None = None,
     bag_per_line: bool = False,
+    empty_bags: bool = False,
     separator: str | None = None,
     header: bool | None = None,
     skip: int = 0,
@@ -113,6 +114,8 @@ def read_log(
     :param lengths: The array that says how long each bag is.
     :param bag_column: A bag ends where this column changes.
     :param bag_per_line: Each line of text, or row of a matrix, is a bag.
+    :param empty_bags: Read one column as several are read: a row is a sample, and an empty cell
+        is an empty bag. Without this, an empty cell in the only column read is an error.
     :param separator: What stands between cells of text. By default it is found.
     :param header: Whether the first row of text holds names. By default that is found.
     :param skip: Lines of text to pass over at the top of each file.
@@ -147,5 +150,5 @@ def read_log(
     names = [columns] if isinstance(columns, str) else list(map(str, columns))
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator or "", separator)
     ids = table_sizes(rows), positive("batch_size", batch_size), names, hex, modulo
-    bags = offsets, lengths, bag_column, bag_per_line
+    bags = offsets, lengths, bag_column, bag_per_line, empty_bags
     return LookupLog(paths, Options(*ids, *bags, separator, header, skip, quotes, decimal))

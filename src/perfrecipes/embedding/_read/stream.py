@@ -37,6 +37,7 @@ class Options(NamedTuple):
     lengths: str | None
     bag_column: str | None
     bag_per_line: bool
+    empty_bags: bool
     separator: str | None
     header: bool | None
     skip: int

@@ -28,11 +28,13 @@ def pieces(
     parts: Iterable[Part], names: list[str], bag: str | None, options: Options
 ) -> Iterator[Piece]:
     """With no names, there is one table, of every cell."""
+    are_samples = len(names) > 1 or (options.empty_bags and bool(names))
+    remedy = "; if an empty cell means no lookup, pass --empty-bags" if names else ""
     source, names = described("column", names, bag) if names else "every cell", names or ["ids"]
     heights, last = options.heights(len(names)), np.array([...])  # which is unlike any label
     for columns, labels, place in parts:
         tables = [
-            _lookups(cells, rows, len(names) > 1, options, partial(place, index))
+            _lookups(cells, rows, are_samples, remedy, options, partial(place, index))
             for index, (cells, rows) in enumerate(zip(columns, heights, strict=True))
         ]
         if bag:
@@ -58,7 +60,12 @@ def _decoded(cells: Any) -> Any:
 
 
 def _lookups(
-    cells: Any, rows: int, several: bool, options: Options, place: Callable[[int, int], str]
+    cells: Any,
+    rows: int,
+    are_samples: bool,
+    remedy: str,
+    options: Options,
+    place: Callable[[int, int], str],
 ) -> Lookups:
     cells, lengths = _decoded(cells), np.ones(len(cells), np.int64)
     if is_list := hasattr(cells.type, "value_type"):
@@ -68,8 +75,8 @@ def _lookups(
     if is_text := cells.type in (pa.string(), pa.large_string()):
         cells = pc.ascii_trim_whitespace(cells.cast(pa.string()).fill_null(""))
     is_missing = np.asarray(pc.equal(cells, "") if is_text else cells.is_null(nan_is_null=True))
-    # With several columns a row is a sample, and an empty cell an empty bag.
-    if several and not is_list and is_missing.any():
+    # Where a row is a sample, an empty cell is an empty bag.
+    if are_samples and not is_list and is_missing.any():
         lengths, cells = lengths - is_missing, cells.filter(~is_missing)
         is_missing = is_missing[:0]
     starts = starts_of(lengths)
@@ -79,12 +86,13 @@ def _lookups(
         return place(row, at - starts[row])
 
     if is_missing.any():
-        raise ValueError(f"{where(int(is_missing.argmax()))}: the id is missing")
+        fault = "the id is missing" + ("" if is_list else remedy)
+        raise ValueError(f"{where(int(is_missing.argmax()))}: {fault}")
     numbers = _numbers(cells, options, where) if is_text else np.asarray(cells)
     if len(cells) and not is_text and numbers.dtype.kind not in "iuf":
         raise ValueError(f"{where(0)}: it must hold integers or lists of them, not {cells.type}")
     ids = from_numbers(numbers, rows, options.modulo, where)
-    return Lookups(ids, starts if several or is_list else None)
+    return Lookups(ids, starts if are_samples or is_list else None)
 
 
 def _numbers(cells: Any, options: Options, where: Callable[[int], str]) -> Any:
