@@ -1,12 +1,14 @@
 """A forecast changes none of the reader's files, and tells nobody of the run."""
 
 import http.server
+import textwrap
 import threading
 from pathlib import Path
 
 import pytest
 
-from support.scripts import loop
+from perfrecipes import plan
+from support.scripts import HEAD, LOOP, loop
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 
@@ -82,6 +84,26 @@ def test_the_script_sees_its_changes_to_files_and_the_reader_sees_none(landlock)
     found = loop(before=CHANGES, landlock=landlock)
     assert state() == before
     assert "The script's command rm was not run." in found.notes
+
+
+def test_a_tokenizer_opens_from_a_cache_that_only_the_script_sees():
+    pytest.importorskip("transformers")
+    downloaded = """
+        import pathlib, tokenizers, transformers
+        cache, commit = pathlib.Path("new_cache/models--mine--tiny"), "a" * 40
+        for folder in "refs", f"snapshots/{commit}":
+            (cache / folder).mkdir(parents=True)
+        (cache / "refs/main").write_text(commit)
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "hello": 1}, "?"))
+        (cache / f"snapshots/{commit}/tokenizer.json").write_text(words.to_str())
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+            "mine/tiny", cache_dir="new_cache", local_files_only=True
+        )
+        assert tokenizer("hello").input_ids == [1]
+    """
+    Path("train.py").write_text(HEAD + textwrap.dedent(downloaded) + LOOP.format(""))
+    assert plan.forecast_script("train.py").fits  # a forked process has imported the hub already
+    assert not Path("new_cache").exists()
 
 
 def test_no_tracker_is_imported_and_nothing_is_posted():

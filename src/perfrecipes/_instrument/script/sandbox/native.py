@@ -27,6 +27,11 @@ _FUNCTIONS: dict[str, list[tuple[str, int, str, bool | None]]] = {
     "h5py._hl.files": [("File.__init__", 1, "name", None)],  # its mode tells
     "cv2": [("imwrite", 0, "filename", True), ("imread", 0, "filename", False)],
 }
+# These return a path in a cache, which a tokenizer then opens in Rust or C++.
+_HUB = {
+    "huggingface_hub.file_download": ("hf_hub_download", "try_to_load_from_cache"),
+    "huggingface_hub._snapshot_download": ("snapshot_download",),
+}
 _REPLACES = ("save", "serialize_file", "imwrite", "export_chrome_trace")
 
 
@@ -35,11 +40,10 @@ def redirect(overlay: Overlay) -> None:
         when_imported(name, functools.partial(_patches, overlay, functions))
 
     def where_it_lies(download: Callable[..., str]) -> Callable[..., str]:
-        return lambda *args, **kwargs: overlay.to_read(download(*args, **kwargs))
+        return functools.wraps(download)(lambda *a, **k: overlay.to_read(download(*a, **k)))
 
-    when_imported(
-        "huggingface_hub.file_download", lambda m: [(m, "hf_hub_download", where_it_lies)]
-    )
+    for name in _HUB:
+        when_imported(name, lambda hub: [(hub, each, where_it_lies) for each in _HUB[hub.__name__]])
 
 
 def _patches(overlay: Overlay, functions: list[Any], module: Any) -> Iterator[Patch]:
