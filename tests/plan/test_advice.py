@@ -107,6 +107,50 @@ def test_candidates_that_fit_rank_first_and_then_by_throughput():
     assert (first["candidate"], first["tokens/s a GPU"]) == ("b200", 4096 / b200.step_seconds)
 
 
+def test_the_faster_dtype_ranks_first_though_its_mfu_is_lower():
+    wide, narrow = (train(stack(dtype=d), 4096, "T4") for d in (torch.float32, torch.float16))
+    assert narrow.step_seconds < wide.step_seconds and narrow.mfu < wide.mfu
+    first, second = plan.compare({"wide": wide, "narrow": narrow}).to_dict()["rows"]
+    assert (first["candidate"], second["candidate"]) == ("narrow", "wide")
+    products = 3 * 2 * 4096 * 4 * 2 * 4 * 1024**2  # without the biases
+    assert first["TFLOP/s"] == pytest.approx(products / narrow.step_seconds / 1e12, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "slow", "fast"),
+    [("A100", "float32", "bfloat16"), ("T4", "float32", "float16"), ("T4", "bfloat16", "float16")],
+)
+def test_tensor_cores_are_advised_with_about_what_they_then_save(gpu, slow, fast):
+    def autocast(model):
+        def forward(x):
+            with torch.autocast("cuda", getattr(torch, fast)):
+                return model(x)
+
+        return forward
+
+    before = train(stack(dtype=getattr(torch, slow)), 8192, gpu)
+    after = train(stack(dtype=getattr(torch, slow)), 8192, gpu, autocast)
+    found = findings(before)["no-tensor-cores"]
+    assert f"in {slow}, which" in found.message and f"autocast in {fast}" in found.message
+    assert found.cost / 1e6 == pytest.approx(before.step_seconds - after.step_seconds, rel=0.1)
+    assert "no-tensor-cores" not in findings(after)
+
+
+def test_tensor_cores_are_no_cure_for_a_gpu_that_waits_for_its_host():
+    assert "no-tensor-cores" not in findings(train(stack(width=64, dtype=torch.float32), 8))
+
+
+def test_checkpointing_is_needless_only_where_the_step_fits_without_it():
+    plain, again = train(stack(8), 2**15), train(stack(8), 2**15, wrap=each_checkpointed)
+    found = findings(again)["needless-checkpointing"]
+    assert found.cost / 1e6 == pytest.approx(again.step_seconds - plain.step_seconds, rel=0.1)
+    assert "needless-checkpointing" not in findings(plain)
+    small = hardware.gpu("H100", memory_gb=16)
+    assert not train(stack(8), 2**18, small).fits
+    needed = train(stack(8), 2**18, small, each_checkpointed)
+    assert needed.fits and "needless-checkpointing" not in findings(needed)
+
+
 def test_a_forecast_says_what_it_is():
     forecast = train(stack(), 64)
     assert forecast.calibrated and forecast.label.kind == "modelled"

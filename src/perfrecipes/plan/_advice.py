@@ -33,6 +33,7 @@ from perfrecipes.plan._memory import checkpointing
 from perfrecipes.plan._memory.snapshot import of_a_tape
 from perfrecipes.plan._memory.usage import Memory
 from perfrecipes.plan._time import Time
+from perfrecipes.plan._waste import needless_checkpointing, no_tensor_cores
 
 _LOSS_OPERATORS = ("aten::_log_softmax", "aten::nll_loss_backward")
 _STATE = ("parameters", "gradients", "optimizer state")
@@ -63,7 +64,15 @@ class Evidence:
 def advise(seen: Evidence) -> Iterator[Finding]:
     """Memory first, and each half with the costliest first."""
     yield from on_memory(seen)
-    yield from by_cost([*on_waits(seen), *not_compiled(seen.tape, seen.timeline)])
+    step, timeline = seen.tape.steps[-1], seen.timeline
+    yield from by_cost(
+        [
+            *on_waits(seen),
+            *not_compiled(seen.tape, timeline),
+            *no_tensor_cores(step, timeline, seen.machine),
+            *needless_checkpointing(step, timeline, seen.replayed.peak_reserved, seen.usable),
+        ]
+    )
 
 
 def on_waits(seen: Evidence) -> list[Finding]:

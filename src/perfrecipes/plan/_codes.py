@@ -81,6 +81,20 @@ NOT_COMPILED = Code(
     "That saving.",
     "µs",
 )
+NO_TENSOR_CORES = Code(
+    "no-tensor-cores",
+    "Products run in float32, or in bfloat16 on a GPU that lacks it, and running them in 16 bits "
+    "would save a tenth of the step. The casts that autocast adds are not counted.",
+    "That saving.",
+    "µs",
+)
+NEEDLESS_CHECKPOINTING = Code(
+    "needless-checkpointing",
+    "Recomputing takes a tenth of the step, and the step would fit even if it kept every tensor "
+    "that it recomputes.",
+    "That time.",
+    "µs",
+)
 UNBALANCED = Code(
     "unbalanced-stage",
     "Moving layers between a pipeline's stages would shorten the slowest by a twentieth. Or, where "

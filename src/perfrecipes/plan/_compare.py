@@ -19,8 +19,9 @@ _FORMATS: dict[str, Format] = {
 def compare(candidates: Mapping[str, Forecast]) -> Table:
     """One row a candidate: those that fit first, and among them the fastest first.
 
-    Speed is tokens a second a GPU if every forecast was given ``tokens``. Otherwise it is MFU,
-    which also lets batches and meshes of different sizes be compared on one kind of GPU.
+    Speed is tokens a second a GPU if every forecast was given ``tokens``. Otherwise it is the
+    model's FLOPs a second on each GPU, which lets dtypes, batches and meshes be compared on one
+    kind of GPU. MFU would not do, since each dtype has a peak of its own.
     ``exposed`` is the share of the step in exposed communication.
 
     :param candidates: Forecasts, by the names to show.
@@ -47,23 +48,27 @@ def compare(candidates: Mapping[str, Forecast]) -> Table:
     forecasts = candidates.values()
     by_tokens = all(each.tokens_per_gpu_second for each in forecasts)
     if not by_tokens and len({each.gpu.half_flops for each in forecasts}) > 1:
-        raise ValueError("MFU cannot rank different GPUs: give each forecast its tokens=")
+        raise ValueError("only throughput can rank different GPUs: give each forecast its tokens=")
 
-    def standing(item: tuple[str, Forecast]) -> tuple[bool, float]:
-        each = item[1]
-        return not each.fits, -((each.tokens_per_gpu_second or 0) if by_tokens else each.mfu)
+    def speed(each: Forecast) -> float:
+        tokens = each.tokens_per_gpu_second
+        return tokens if tokens and by_tokens else each._flops / each.step_seconds / 1e12
+
+    def standing(item: tuple[str, Forecast]) -> tuple[bool, float, float]:
+        return not item[1].fits, -speed(item[1]), item[1].step_seconds
 
     columns = ["candidate", "fits", "allocated", "reserved", "step", "exposed", "MFU"]
     rows = [
         [
             *(str(name), f.fits, f.peak_allocated, f.peak_reserved, f.step_seconds),
-            *(f.time["communication"] / f.step_seconds, f.mfu),
-            f.tokens_per_gpu_second,
+            *(f.time["communication"] / f.step_seconds, f.mfu, speed(f)),
         ]
         for name, f in sorted(candidates.items(), key=standing)
     ]
     bases = dict.fromkeys(each.label.detail.removeprefix("from ") for each in forecasts)
-    title = f"Ranked by {'throughput' if by_tokens else 'MFU'}. Any that do not fit come last"
+    measure = "throughput" if by_tokens else "FLOPs a second"
+    title = f"Ranked by {measure}. Any that do not fit come last"
     label = Label.modelled("; ".join(bases))
-    columns += ["tokens/s a GPU"] if by_tokens else []
-    return Table(columns, [row[: len(columns)] for row in rows], title, label, formats=_FORMATS)
+    columns += ["tokens/s a GPU" if by_tokens else "TFLOP/s"]
+    formats = _FORMATS if by_tokens else _FORMATS | {"TFLOP/s": "{:,.1f}"}
+    return Table(columns, rows, title, label, formats=formats)

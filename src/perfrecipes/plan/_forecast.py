@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from perfrecipes._costs.gpus import Gpu
 from perfrecipes._costs.operators import COMPUTE_KINDS
 from perfrecipes._costs.timing.kernel_times import arithmetic_peak
+from perfrecipes._costs.timing.kernels import Kernel
 from perfrecipes._costs.timing.machine import HOP_SECONDS, Machine, bind
 from perfrecipes._report.findings import Finding, Findings
 from perfrecipes._report.label import Label
@@ -62,7 +63,8 @@ class Forecast(Result):
     """The kernels alone, without collectives or waiting for the host."""
     mfu: float
     """The FLOPs of products, attention and convolution, over what the GPU could do in the step.
-    Recomputation does not count."""
+    Recomputation does not count. Each kernel is held against the peak of its own dtype, so this
+    can fall when a narrower dtype makes the step faster."""
     tokens_per_gpu_second: float | None
     """``tokens`` over the step's seconds and the number of GPUs, if ``tokens`` was given."""
     memory: Memory
@@ -81,6 +83,7 @@ class Forecast(Result):
     pipeline: Pipeline | None = None
     """The bubble, and each stage's memory and time. With one, the other figures of memory are
     those of the fullest stage, and those of time of the busiest."""
+    _flops: float = field(kw_only=True)  # those that the MFU counts, for a mean GPU
     _evidence: Evidence = field(kw_only=True)
     _advise: Callable[[], Iterable[Finding]] = field(kw_only=True)
     _collectives: Callable[[], list[Entry]] = field(kw_only=True)
@@ -278,6 +281,7 @@ def assemble(
     time = _time.summarize(timeline, functools.partial(_as_a_trace, tape, timeline, machine), label)
     settings = Settings(expandable_segments)
     evidence = Evidence(tape, replayed, memory, timeline, time, machine, usable, settings)
+    useful = _useful_kernels(timeline)
     return Forecast(
         gpu=machine.gpu,
         world_size=world_size,
@@ -287,7 +291,7 @@ def assemble(
         usable_bytes=usable,
         step_seconds=timeline.seconds,
         gpu_seconds=sum(timeline.kernels.values()),
-        mfu=_seconds_at_the_peak_rate(timeline, machine.gpu) / timeline.seconds,
+        mfu=sum(k.flops / arithmetic_peak(k, machine.gpu) for k in useful) / timeline.seconds,
         tokens_per_gpu_second=tokens / timeline.seconds / world_size if tokens else None,
         memory=memory,
         time=time,
@@ -295,6 +299,7 @@ def assemble(
         calibrated=machine.is_calibrated,
         notes=notes,
         label=label,
+        _flops=sum(kernel.flops for kernel in useful),
         _evidence=evidence,
         _advise=functools.partial(advise, evidence),
         _collectives=tape.steps[-1].copy,
@@ -313,12 +318,12 @@ def _as_a_trace(tape: Tape, timeline: Timeline, machine: Machine) -> Trace:
     return loaded
 
 
-def _seconds_at_the_peak_rate(timeline: Timeline, gpu: Gpu) -> float:
-    return sum(
-        call.kernel.flops / arithmetic_peak(call.kernel, gpu)
+def _useful_kernels(timeline: Timeline) -> list[Kernel]:
+    return [
+        call.kernel
         for call in timeline.kernels
         if call.kernel and call.kernel.kind in COMPUTE_KINDS and call.place.phase != "recompute"
-    )
+    ]
 
 
 def notes_on(tape: Tape, timeline: Timeline, machine: Machine, assumed: bool) -> Iterator[str]:

@@ -206,6 +206,7 @@ def joined(
         memory=fullest.memory,
         mfu=statistics.mean(each.mfu * each.step_seconds for each in own) / seconds,
         pipeline=pipeline if own[1:] else None,
+        _flops=statistics.mean(each._flops for each in own),
         _evidence=fullest._evidence,
         _collectives=fullest._collectives,
         _advise=advise,
