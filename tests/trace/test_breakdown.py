@@ -1,11 +1,13 @@
 """Where the time goes, against a walk over every microsecond."""
 
+import functools
 from collections import Counter
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -104,6 +106,28 @@ def test_backward_work_counts_with_its_forward_module_and_line():
     line = f"test_breakdown.py:{Gate.forward.__code__.co_firstlineno})"
     lines = found.by("line", kind="elementwise")
     assert [ns for name, ns in lines.items() if name.endswith(line)] == [expected]
+
+
+def test_an_optimizers_work_is_named_and_its_closure_is_not():
+    model, x = torch.nn.Sequential(Gate(), torch.nn.Linear(8, 8)), torch.ones(4, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.step(lambda: model(x).sum().backward())
+
+    found = trace.capture(step, with_stack=True).breakdown()
+    modules, operators = found.by("module"), found.by("operator")
+    assert modules["(optimizer)"] >= operators["aten::sqrt"] + operators["aten::addcdiv_"]
+    assert modules["Sequential/Gate"] >= operators["aten::tanh"]
+
+
+def test_it_says_when_attention_ran_unfused():
+    q = torch.ones(1, 2, 8, 8)
+    for dropout in 0.0, 0.5:  # a CPU's fused kernel has no dropout
+        attend = functools.partial(F.scaled_dot_product_attention, q, q, q, dropout_p=dropout)
+        assert ("ran unfused" in str(trace.capture(attend, device="cpu").breakdown())) == (
+            dropout > 0
+        )
 
 
 @pytest.mark.parametrize(("kernel_us", "steps"), [(8, 2), (8, 400), (97, 400)])

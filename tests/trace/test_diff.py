@@ -130,3 +130,11 @@ def test_recomputation_is_charged_to_the_module_that_is_recomputed(reentrant):
         lambda: checkpoint(model, x, use_reentrant=reentrant).sum().backward(), with_stack=True
     )
     assert list(traced.breakdown().by("module", kind="matmul")) == ["Sequential/Linear"]
+
+
+def test_the_command_says_first_that_the_work_differs(cli, tmp_path):
+    paths = [str(tmp_path / name) for name in ("before.json", "after.json")]
+    run(tmp_path, 2).save(paths[0])
+    run(tmp_path, 2, rows=128).save(paths[1])
+    opening = cli("trace", *paths)[1].partition("\n\n")[0]
+    assert "The work differs" in opening

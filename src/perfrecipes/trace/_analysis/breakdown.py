@@ -18,6 +18,7 @@ from perfrecipes._step.intervals import Array, busy, totals
 from perfrecipes._step.kinds import KINDS, Kind
 from perfrecipes.trace._analysis.attribution import Work
 from perfrecipes.trace._analysis.sites import Sites
+from perfrecipes.trace._data.nesting import NONE, at, nearest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -65,6 +66,7 @@ class Breakdown(Mapping[str, int], Result):
         :param key: ``"module"`` and ``"line"`` need a trace recorded with ``with_stack=True``. A
             module is named by its class and its parent's. A line is the first of the innermost
             function that is not torch's own. Backward work counts with its forward operator's.
+            By module, an optimizer's step is ``"(optimizer)"``.
         :param kind: Count only this kind, such as ``"elementwise"``.
         :param top: How many rows to show. The result holds them all.
         """
@@ -128,6 +130,8 @@ class Breakdown(Mapping[str, int], Result):
         scope = self._work.scope
         if scope.on_host:
             yield "Idle is the time outside any operator, spent in Python or waiting."
+        if _PLAIN_ATTENTION in scope.columns.names:
+            yield "Some attention ran unfused. Its parts count as matmul, reduction and so on."
         if self.hidden_communication_ns:
             yield (
                 f"Another {duration(self.hidden_communication_ns)} of communication overlapped "
@@ -142,13 +146,19 @@ class Breakdown(Mapping[str, int], Result):
             yield f"Not shown: {counted(others, 'other GPU')}. Choose one with device= (--gpu)."
 
 
+_PLAIN_ATTENTION = "aten::_scaled_dot_product_attention_math"
 _NO_FRAMES = "This trace has no Python frames. Record it with with_stack=True."
 
 
 def names_by(key: str, work: Work) -> Array:
     """For each piece of work, the name of its operator, module or line, or None."""
     if key == "module":
-        return Sites(work).modules
+        columns = work.scope.columns
+        updates = columns.named(columns.operators, lambda name: name.startswith("Optimizer.step#"))
+        is_update = at(nearest(columns.parent, updates), work.operator) != NONE
+        modules = Sites(work).modules
+        # A closure, as for L-BFGS, runs the model inside the optimizer's step.
+        return np.where(is_update & ~modules.astype(bool), "(optimizer)", modules)
     if key == "line":
         return np.array([function and str(function) for function in Sites(work).functions], object)
     scope = work.scope

@@ -42,7 +42,7 @@ _TITLES = {
     "idle_lines": "line's idle time",
     "kernels": "kernel",
     "host_calls": "host call",
-    "host_operators": "operator's own host time",
+    "host_operators": "operator's host time",
 }
 
 
@@ -119,7 +119,8 @@ class Diff(Result):
         """Where most of the change lies, in a sentence. None if nothing has changed."""
         if not self.changed or not (kind := self._leader(self.kinds)):
             return None
-        said = f"The largest part is {kind.name} time, {signed_duration(kind.change_ns)}"
+        what = 'work of the kind "other"' if kind.name == "other" else f"{kind.name} time"
+        said = f"The largest part of the change is {what}, {signed_duration(kind.change_ns)}"
         if kind.name == "idle":
             hosts = sorted(self.host_calls + self.host_operators, key=lambda c: -abs(c.change_ns))
             lists = [self.idle_lines, hosts]
@@ -176,11 +177,14 @@ class Diff(Result):
         ratio = f" ({self.change_ns / self.before_ns:+.1%})" if self.before_ns else ""
         return f"A step went from {duration(self.before_ns)} to {duration(self.after_ns)}{ratio}"
 
+    def _opening(self) -> Text:
+        return Text([*self._verdict(), *self.differences.values()])
+
     def _parts(self, top: int = 6) -> list[Result]:
         tables = list(self.tables(top).values())
         unlabelled = [replace(table, label=None) for table in tables[:-1]]
         return [
-            Text([*self._verdict(), *self.differences.values()]),
+            self._opening(),
             *unlabelled,
             *tables[-1:],
         ]
@@ -387,7 +391,8 @@ def _table(heading: str, entries: list[Change], top: int, label: Label) -> Table
     ]
     if entries[0].before_calls is not None:
         formats |= {"calls before": "{:,.6g}", "calls after": "{:,.6g}"}
-    columns = [heading.partition("'")[0], *formats]
-    rows = [row[: len(columns)] for row in rows]
-    table = Table(columns, rows, f"A step, by {heading}", label, formats=formats)
+    rows = [row[: 1 + len(formats)] for row in rows]
+    by, _, what = heading.partition("'s ")
+    title = f"A step's {what}, by {by}" if what else f"A step, by {by}"
+    table = Table([by, *formats], rows, title, label, formats=formats)
     return table if heading == "kind" else table._first(top)

@@ -108,7 +108,7 @@ class Summary(Result):
             figures[f"GPU {device} idle share"] = idle / max(times["span_ns"], 1), "{:.0%}"
         if not self.devices:
             total = sum(operator["total_ns"] for operator in self.operators.values())
-            figures["host time in operators (no GPU work)"] = total, duration
+            figures["host time in operators and labels"] = total, duration
         for category, count in self.not_understood.items():
             figures[f"events not understood: {category[:40]}"] = count, "{:,}"
         rows = [[name, value] for name, (value, _) in figures.items()]

@@ -17,6 +17,7 @@ from perfrecipes.trace._data.nesting import NONE
 from perfrecipes.trace._data.recording import ProcessGroup, Recording
 
 MESSAGES = ("send", "recv", "send_recv")
+_GATHERS = ("all_gather", "gather")
 
 
 class Arrival(NamedTuple):
@@ -83,7 +84,7 @@ def _of_kernels(scope: Scope) -> list[Arrival]:
         event, kind = columns.gpu[row], columns.collective[row]
         details, nbytes, is_a_share = columns.details[event["details"]], None, False
         if (label := columns.collective_label[row]) != NONE:
-            nbytes, is_a_share = _bytes_of(columns, label), kind in ("all_gather", "gather")
+            nbytes, is_a_share = _bytes_of(columns, label), kind in _GATHERS
         step = _step_name(columns, int(columns.gpu_step[row]))
         times = int(event["start"]), int(event["end"])
         calls.append(
@@ -100,7 +101,7 @@ def _of_gloo(scope: Scope) -> list[Arrival]:
     for row, step in zip(rows.tolist(), columns.step_at(operators["start"][rows]), strict=True):
         kind, nbytes = labelled_kind(columns.name_of(operators[row])), _bytes_of(columns, row)
         times = int(operators["start"][row]), int(operators["end"][row])
-        is_a_share = kind in ("all_gather", "gather")
+        is_a_share = kind in _GATHERS
         calls.append(
             Arrival(*times, kind or "unknown", nbytes, is_a_share, None, _step_name(columns, step))
         )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from perfrecipes._report.findings import Findings
-from perfrecipes._report.result import Result, Text
+from perfrecipes._report.result import Result
 from perfrecipes.trace._analysis.comparison import compare
 from perfrecipes.trace._analysis.difference import diff
 from perfrecipes.trace._analysis.scope import scope_of
@@ -65,7 +65,7 @@ class PairOverview(Result):
         return data | {"comparison": self.comparison[0]} if self.comparison else data
 
     def _parts(self) -> list[Result]:
-        parts: list[Result] = [Text(self.diff._verdict()), self.before, self.after]
+        parts: list[Result] = [self.diff._opening(), self.before, self.after]
         parts += [self.diff, *self.comparison]
         return [*parts, self.job] if self.job else parts
 
