@@ -78,7 +78,9 @@ def advise(blame: Blame, job: Job) -> Iterator[Finding]:
             f"Rank {rank} left no dump, and {_waiting(waiting, job)}. Every chain of waits ends "
             f"at rank {rank}, so the cause is on that rank or in something that it waits for. A "
             "process that has died cannot write a dump: read the end of its log, and its host's "
-            "log, for a crash or the out-of-memory killer.",
+            "log, for a crash or the out-of-memory killer."
+            + " The line given is where the others wait."
+            * bool(waiting.call.source),
             source=waiting.call.source,
             ranks=[rank],
         )
