@@ -27,7 +27,6 @@ _NOT_PROSE = (
     ".toctree-wrapper, .sig-param, .sig-paren, .sig-return, .bd-search-container, .sd-card"
 )
 _CARD = re.compile(r"grid-item-card:: (.+)\n +:link: (\S+)\n.+\n\n +(.+)")
-_DECLARED = 1000  # outranks any count of uses
 
 
 def cards() -> dict[str, tuple[str, str]]:
@@ -56,8 +55,8 @@ def signs() -> list[dict[str, Any]]:
                     "sentence": sentence,
                     "words": own.get("words", ""),
                     "phrases": own.get("phrases", []),
-                    "calls": calls_in(page)
-                    | Counter(dict.fromkeys(own.get("calls", []), _DECLARED)),
+                    "calls": calls_in(page),
+                    "declared": own.get("calls", []),
                 }
             )
     return found
