@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 
@@ -24,6 +25,14 @@ def each_checkpointed(model):
         return x
 
     return forward
+
+
+def under_autocast(dtype):
+    def forward(model, x):
+        with torch.autocast("cuda", getattr(torch, dtype)):
+            return model(x)
+
+    return lambda model: functools.partial(forward, model)
 
 
 def test_checkpointing_is_advised_with_the_peak_and_the_time_that_it_then_has():
@@ -121,15 +130,8 @@ def test_the_faster_dtype_ranks_first_though_its_mfu_is_lower():
     [("A100", "float32", "bfloat16"), ("T4", "float32", "float16"), ("T4", "bfloat16", "float16")],
 )
 def test_tensor_cores_are_advised_with_about_what_they_then_save(gpu, slow, fast):
-    def autocast(model):
-        def forward(x):
-            with torch.autocast("cuda", getattr(torch, fast)):
-                return model(x)
-
-        return forward
-
     before = train(stack(dtype=getattr(torch, slow)), 8192, gpu)
-    after = train(stack(dtype=getattr(torch, slow)), 8192, gpu, autocast)
+    after = train(stack(dtype=getattr(torch, slow)), 8192, gpu, under_autocast(fast))
     found = findings(before)["no-tensor-cores"]
     assert f"in {slow}, which" in found.message and f"autocast in {fast}" in found.message
     assert found.cost / 1e6 == pytest.approx(before.step_seconds - after.step_seconds, rel=0.1)
@@ -138,6 +140,20 @@ def test_tensor_cores_are_advised_with_about_what_they_then_save(gpu, slow, fast
 
 def test_tensor_cores_are_no_cure_for_a_gpu_that_waits_for_its_host():
     assert "no-tensor-cores" not in findings(train(stack(width=64, dtype=torch.float32), 8))
+
+
+@pytest.mark.parametrize("tokens", [16, 64, 256, 1024])
+def test_tensor_cores_are_advised_only_if_they_repay_the_casts_of_the_weights(tokens):
+    before, after = (
+        train(stack(2, 8192, torch.float32), tokens, "L4", wrap)
+        for wrap in (lambda model: model, under_autocast("bfloat16"))
+    )
+    found = findings(before).get("no-tensor-cores")
+    saved = 1 - after.step_seconds / before.step_seconds
+    if found:
+        assert found.cost / 1e6 / before.step_seconds == pytest.approx(saved, abs=0.05)
+    else:
+        assert saved < 0.15
 
 
 def test_checkpointing_is_needless_only_where_the_step_fits_without_it():
@@ -149,6 +165,30 @@ def test_checkpointing_is_needless_only_where_the_step_fits_without_it():
     assert not train(stack(8), 2**18, small).fits
     needed = train(stack(8), 2**18, small, each_checkpointed)
     assert needed.fits and "needless-checkpointing" not in findings(needed)
+
+
+def test_a_compiled_step_is_not_told_to_stop_checkpointing():
+    def compiled(model):
+        for layer in model:
+            layer.compile()
+        return each_checkpointed(model)
+
+    forecast = train(stack(), 2**15, wrap=compiled)
+    assert forecast.time.by("phase")["recompute"] > 0.1 * forecast.step_seconds
+    assert "needless-checkpointing" not in findings(forecast)
+
+
+def test_padding_is_advised_with_about_what_it_then_saves():
+    def head(words):
+        model = nn.Sequential(nn.Linear(768, words, device="meta", dtype=torch.bfloat16))
+        with comm.fake_tensors(model):
+            x = torch.randn(8192, 768, dtype=torch.bfloat16, requires_grad=True)
+            return plan.forecast(lambda: model(x).sum().backward(), model)
+
+    odd, padded = head(50_265), head(50_304)
+    found = findings(odd)["unaligned-product"]
+    assert found.cost / 1e6 == pytest.approx(odd.step_seconds - padded.step_seconds, rel=0.1)
+    assert found.module == "0" and "unaligned-product" not in findings(padded)
 
 
 def test_a_forecast_says_what_it_is():

@@ -33,7 +33,7 @@ from perfrecipes.plan._memory import checkpointing
 from perfrecipes.plan._memory.snapshot import of_a_tape
 from perfrecipes.plan._memory.usage import Memory
 from perfrecipes.plan._time import Time
-from perfrecipes.plan._waste import needless_checkpointing, no_tensor_cores
+from perfrecipes.plan._waste import needless_checkpointing, no_tensor_cores, unaligned_products
 
 _LOSS_OPERATORS = ("aten::_log_softmax", "aten::nll_loss_backward")
 _STATE = ("parameters", "gradients", "optimizer state")
@@ -70,7 +70,8 @@ def advise(seen: Evidence) -> Iterator[Finding]:
             *on_waits(seen),
             *not_compiled(seen.tape, timeline),
             *no_tensor_cores(step, timeline, seen.machine),
-            *needless_checkpointing(step, timeline, seen.replayed.peak_reserved, seen.usable),
+            *unaligned_products(step, timeline, seen.machine),
+            *needless_checkpointing(seen.tape, timeline, seen.replayed.peak_reserved, seen.usable),
         ]
     )
 
@@ -81,9 +82,11 @@ def on_waits(seen: Evidence) -> list[Finding]:
 
 def on_memory(seen: Evidence) -> Iterator[Finding]:
     leaks = [*_growth(seen)]
-    if leaks and not seen.replayed.fits and _fits_at_first(seen):
-        yield from leaks
-        return
+    if seen.replayed.fits or (leaks and _fits_at_first(seen)):
+        yield from leaks  # first, since it is what will stop the job
+        if not seen.replayed.fits:
+            return
+        leaks = []
     cures = [*_unsynced(seen)] or [*_model_state(seen)]
     cures = cures or [*_fragmentation(seen), *_checkpointing(seen)]
     cures += _untouched(seen)

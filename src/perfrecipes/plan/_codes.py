@@ -84,14 +84,20 @@ NOT_COMPILED = Code(
 NO_TENSOR_CORES = Code(
     "no-tensor-cores",
     "Products run in float32, or in bfloat16 on a GPU that lacks it, and running them in 16 bits "
-    "would save a tenth of the step. The casts that autocast adds are not counted.",
+    "would save a tenth of the step, after the casts of the weights.",
+    "That saving.",
+    "µs",
+)
+UNALIGNED_PRODUCT = Code(
+    "unaligned-product",
+    "Padding the products whose rows are no multiple of 16 bytes would save a tenth of the step.",
     "That saving.",
     "µs",
 )
 NEEDLESS_CHECKPOINTING = Code(
     "needless-checkpointing",
-    "Recomputing takes a tenth of the step, and the step would fit even if it kept every tensor "
-    "that it recomputes.",
+    "Nothing is compiled, recomputing takes a tenth of the step, and the step would fit even if it "
+    "kept every tensor that it recomputes.",
     "That time.",
     "µs",
 )

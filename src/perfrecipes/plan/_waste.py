@@ -6,23 +6,27 @@ from dataclasses import replace
 
 from perfrecipes._costs.operators import COMPUTE_KINDS
 from perfrecipes._costs.timing import kernel_times
+from perfrecipes._costs.timing.kernels import Kernel
 from perfrecipes._costs.timing.machine import Machine
+from perfrecipes._costs.timing.shapes import Product
 from perfrecipes._costs.timing.work import uses_tensor_cores
 from perfrecipes._report.findings import Finding
-from perfrecipes._report.units import elapsed, size
+from perfrecipes._report.units import elapsed, shape, size
 from perfrecipes._step.memory import change
-from perfrecipes._step.tape import Allocate, Call, Entry
+from perfrecipes._step.tape import COMPILED, Allocate, Call, Entry, Tape
 from perfrecipes._step.timeline import Timeline
 from perfrecipes.plan import _codes as codes
 
 _NOTABLE = 0.1  # of the step
 _ROOM = 0.9  # of the GPU; the rest is for the allocator's gaps
+_WEIGHTS = ("parameters", "communication")  # the second is where FSDP2 gathers them
 
 
 def no_tensor_cores(step: list[Entry], timeline: Timeline, machine: Machine) -> Iterator[Finding]:
     gpu = machine.gpu
     narrow = "bfloat16" if uses_tensor_cores("bfloat16", gpu) else "float16"
-    seconds, faster = defaultdict[str, float](float), dict[Entry, Entry]()
+    seconds, faster = defaultdict[str, float](float), dict[Entry, Call]()
+    trains = any(call.place.phase == "backward" for call in timeline.kernels)
     for call, own in timeline.kernels.items():
         kernel = call.kernel
         if not kernel or kernel.kind not in COMPUTE_KINDS or uses_tensor_cores(kernel.dtype, gpu):
@@ -31,6 +35,8 @@ def no_tensor_cores(step: list[Entry], timeline: Timeline, machine: Machine) -> 
             nbytes = kernel.nbytes // (1 if kernel.dtype == "bfloat16" else 2)
             ideal = kernel_times.seconds(replace(kernel, dtype=narrow, nbytes=nbytes), machine)
             faster[call] = replace(call, gpu_ns=1e9 * min(ideal, own))
+            if kernel.dtype != "bfloat16" and call.place.phase != "backward":
+                faster[call] = _with_casts(faster[call], 1 + trains, machine)
             seconds[kernel.dtype] += own
     if (total := sum(seconds.values())) < _NOTABLE * timeline.seconds:
         return
@@ -39,6 +45,8 @@ def no_tensor_cores(step: list[Entry], timeline: Timeline, machine: Machine) -> 
         return
     slow = "bfloat16" if 2 * seconds["bfloat16"] > total else "float32"
     cure = f"Run the forward pass under torch.autocast in {narrow}"
+    if slow == "bfloat16":
+        cure = "Keep the weights in float32, and use torch.autocast in float16"
     if narrow == "float16":
         cure += ", with a GradScaler if you train"
     yield codes.NO_TENSOR_CORES(
@@ -50,10 +58,59 @@ def no_tensor_cores(step: list[Entry], timeline: Timeline, machine: Machine) -> 
     )
 
 
+def _with_casts(call: Call, casts: int, machine: Machine) -> Call:
+    """Autocast narrows each weight, and widens its gradient. With few tokens that costs the most.
+
+    The casts of activations are taken to be repaid by the narrower kernels between products.
+    """
+    weights = [block.nbytes for block in call.reads if block.cause in _WEIGHTS]
+    seconds = sum(
+        kernel_times.seconds(Kernel("elementwise", 0, 3 * nbytes // 2), machine)
+        for nbytes in weights
+    )
+    launches = len(weights) * machine.constants.host.launch_seconds
+    return replace(
+        call,
+        gpu_ns=call.gpu_ns + 1e9 * casts * seconds,
+        host_ns=call.host_ns + 1e9 * casts * launches,
+    )
+
+
+def unaligned_products(
+    step: list[Entry], timeline: Timeline, machine: Machine
+) -> Iterator[Finding]:
+    faster, products = dict[Entry, Call](), dict[Call, Product]()
+    for call, own in timeline.kernels.items():
+        kernel = call.kernel
+        if kernel and isinstance(product := kernel.shape, Product) and not product.aligned:
+            padded = replace(kernel, shape=replace(product, aligned=True))
+            ideal = kernel_times.seconds(padded, machine)
+            faster[call], products[call] = replace(call, gpu_ns=1e9 * min(ideal, own)), product
+    if (total := sum(map(timeline.kernels.__getitem__, products))) < _NOTABLE * timeline.seconds:
+        return
+    if (gain := _gain(step, [faster.get(e, e) for e in step])) < _NOTABLE * timeline.seconds:
+        return
+    worst = max(products, key=lambda call: call.gpu_ns - faster[call].gpu_ns)
+    rows, depth, columns = (getattr(products[worst], n) for n in ("rows", "depth", "columns"))
+    yield codes.UNALIGNED_PRODUCT(
+        f"Products whose rows are no multiple of 16 bytes take {elapsed(total)}, in slower "
+        f"kernels. The worst multiplies {shape((rows, depth))} by {shape((depth, columns))}. "
+        "Padding such sizes to a multiple of 64 would save roughly "
+        f"{gain / timeline.seconds:.0%} of the step. The usual one is a vocabulary: in "
+        "transformers, call resize_token_embeddings(pad_to_multiple_of=64).",
+        gain * 1e6,
+        source=worst.place.source,
+        module=worst.place.module or None,
+    )
+
+
 def needless_checkpointing(
-    step: list[Entry], timeline: Timeline, reserved: int, usable: int
+    tape: Tape, timeline: Timeline, reserved: int, usable: int
 ) -> Iterator[Finding]:
     """Without it, a step can hold no more than it does now and all that it recomputes."""
+    if COMPILED in tape.notes:  # the compiler would partition anew, so the tape gives no bound
+        return
+    step = tape.steps[-1]
     kept = [e for e in step if not (isinstance(e, Call) and e.place.phase == "recompute")]
     if len(kept) == len(step) or (most := reserved + _recomputed_bytes(step)) > _ROOM * usable:
         return
