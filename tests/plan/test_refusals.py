@@ -29,6 +29,13 @@ def test_a_recurrent_layer_is_refused_if_it_runs(layer):
     assert "test_refusals.py:" in str(caught.value)
 
 
+def test_the_ctc_loss_is_refused_by_name():
+    model = nn.Linear(64, 32, device="meta")
+    with comm.fake_tensors(model), refused("the CTC loss"):
+        x, labels = torch.randn(50, 4, 64), torch.ones(4, 10, dtype=torch.long)
+        plan.forecast(lambda: nn.CTCLoss()(model(x), labels, [50] * 4, [10] * 4), model)
+
+
 @pytest.mark.parametrize("table", [nn.Embedding, nn.EmbeddingBag])
 def test_sparse_gradients_are_refused(table):
     model = table(1000, 64, sparse=True, device="meta")

@@ -21,6 +21,10 @@ RECURRENT = (
     "an LSTM, GRU or RNN, which a GPU runs in kernels of its own. Forecast the rest of the step "
     "with a linear layer in its place"
 )
+CTC = (
+    "the CTC loss, whose work depends on the lengths of the labels. Forecast the rest of the step: "
+    "pass no labels, and take logits.float().log_softmax(-1).sum() as the loss"
+)
 _RECURRENT_LAYERS = (nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell)
 
 
@@ -43,8 +47,9 @@ class Refusals:
         def refusing(what: str) -> Callable[[Any], Callable[..., NoReturn]]:
             return lambda original: lambda *args, **kwargs: self.refuse(what)
 
+        layers = [(layer, "forward", refusing(RECURRENT)) for layer in _RECURRENT_LAYERS]
         try:
-            with patched((layer, "forward", refusing(RECURRENT)) for layer in _RECURRENT_LAYERS):
+            with patched([*layers, (nn.functional, "ctc_loss", refusing(CTC))]):
                 yield
         except Exception:  # such as the compiler's own, around a refusal
             if not self._first:

@@ -12,6 +12,7 @@ from torch import nn
 
 from perfrecipes._instrument import internals
 from perfrecipes._instrument.patching import Patch, always
+from perfrecipes._instrument.recorder.refusals import CTC
 from perfrecipes._instrument.script.libraries import bitsandbytes
 from perfrecipes._instrument.script.libraries.context import Context, Hooks
 from perfrecipes._instrument.script.refusing import refuse, refusing
@@ -237,7 +238,12 @@ def _diffusers(context: Context, module: Any) -> Iterator[Patch]:
     yield module.ModelMixin, "from_pretrained", refusing(what)
 
 
+def _ctc(context: Context, module: Any) -> Iterator[Patch]:
+    yield module, "ForCTCLoss", refusing(CTC)  # it would first be refused for masking its labels
+
+
 HOOKS: Hooks = {
+    "transformers.loss.loss_ctc": _ctc,
     "transformers.modeling_utils": _models,
     "transformers.utils.import_utils": _tracing,
     "transformers.generation.utils": _generation,
