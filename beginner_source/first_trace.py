@@ -33,6 +33,7 @@ from perfrecipes import Label, Table, hardware, style, trace
 LAYERS, BATCH, WIDTH, STEPS = 3, 128, 256, 3
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
+torch.set_num_threads(1)  # on a busy CPU, threads that wait spoil timings
 style.use()
 torch.manual_seed(0)
 device = hardware.pick_device()

@@ -7,7 +7,7 @@ tensors that the backward pass will need. This tutorial counts them for a
 function of three operations. Then it draws the graph that ``torch.compile``
 works on, and shows how one cut through it trades memory for arithmetic.
 
-It runs on any CPU.
+It runs on any CPU. The last block needs a C++ compiler.
 """
 
 # sphinx_gallery_order = 6
@@ -196,9 +196,8 @@ style.stamp(fig, on_cpu)
 #
 # On your own model
 # -----------------
-# ``scan.measure`` asks the allocator what any step holds, compiled or not. The
-# ``aot_eager`` back end partitions by min-cut and generates no code, so it
-# answers quickly.
+# ``scan.measure`` asks the allocator what any step holds, compiled or not.
+# Here it is compiled, with two budgets.
 
 import os
 
@@ -213,7 +212,7 @@ batch = torch.randn(256, 16)
 for budget in (1.0, 0.5):
     torch.compiler.reset()
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        fn = torch.compile(model, backend="aot_eager")
+        fn = torch.compile(model)
         held = scan.measure(lambda fn=fn: fn(batch).sum()).held_bytes
     print(f"Measured with a budget of {budget}: {held:,} bytes held")
 

@@ -54,7 +54,8 @@ averages = sum(
     for each in optimizer.state.values()
 )
 assert weights + gradients + averages == 8 * model.num_parameters()
-print(*(f"{n / GIB:.1f}" for n in (weights, gradients, averages)), "GiB")
+held = {"weights": weights, "gradients": gradients, "averages": averages}
+print(", ".join(f"{name} {n / GIB:.1f} GiB" for name, n in held.items()))
 
 # %%
 # That is 8 bytes for each parameter: 2 for the weight in bfloat16, 2 for its
@@ -119,7 +120,8 @@ SETUPS = {
 
 def forecast(flags):
     command = [folder / "train.py", folder, BATCH, LENGTH, *flags]
-    return plan.forecast_script(command, GPU, quiet=True)
+    tokens = BATCH * LENGTH
+    return plan.forecast_script(command, GPU, tokens=tokens, quiet=True)
 
 
 with ThreadPoolExecutor(2) as pool:

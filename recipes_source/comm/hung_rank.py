@@ -206,7 +206,7 @@ print(mine, mine.findings(), sep="\n\n")
 # the ranks to look at, and the notes say what is missing. That can happen when
 # the buffer has wrapped or several dumps are lost. Gloo records no sends or
 # receives, so with gloo a hung pipeline may also give only suspects. Nor does
-# gloo record the job's size, so pass ``world_size``.
+# gloo record the job's size, so pass ``world_size`` if dumps may be missing.
 #
 # .. dropdown:: Try this: what if the culprit leaves no dump?
 #

@@ -28,6 +28,7 @@ from perfrecipes import Label, Table, embedding, hardware, style
 
 ROWS, DIM = 100_000, 128  # the table
 BATCH, BAG = 512, 20  # bags in a batch, and lookups in a bag
+torch.set_num_threads(1)  # on a busy CPU, threads that wait spoil timings
 style.use()
 torch.manual_seed(0)
 device = hardware.pick_device()
@@ -131,6 +132,7 @@ times = np.empty((2, len(bags), len(batches)))
 for turn, forced, size in np.ndindex(len(batches), 2, len(bags)):
     bags[size].specialize = not forced
     batch = batches[(2 * turn + forced) % len(batches)]
+    seconds(bags[size], batch)  # the path before may have freed its buffers
     times[forced, size, turn] = seconds(bags[size], batch)
 assert shares[0] < 0.001 and shares[-1] == 1
 counted = Label.modelled("FBGEMM's LRU cache, on these batches")

@@ -170,9 +170,9 @@ style.stamp(fig, Label.modelled("the miss curves of a generated log"))
 
 # %%
 # Most tables need more than the dashed line gives, and a few of the tallest
-# need less. A short table needs a large share of its rows cached, and the
-# whole of it costs almost nothing, so it belongs on the device. That also
-# takes its lookups out of the cache's work.
+# need less. A short table needs a large share of its rows cached, so if its
+# rows are narrow too, the whole of it costs almost nothing, and it belongs on
+# the device. A short table of wide rows may still be worth caching.
 #
 # The settings
 # ------------
@@ -204,7 +204,7 @@ print(mine)  # and mine.fbgemm_source() has the settings
 # %%
 # Takeaways
 # ---------
-# - Keep short tables on the device, and cache only the tall ones.
+# - Keep tables of few bytes on the device, and cache the large ones.
 # - Give each width a module of its own.
 # - Size a cache from the log, not from the table's height.
 # - A row's first lookup misses in any cache, so use a long log and a warm-up.

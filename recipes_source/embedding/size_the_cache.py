@@ -45,9 +45,9 @@ def rates(batches, **options):
 # One pass, every size
 # --------------------
 # An LRU cache of :math:`n` rows holds the :math:`n` most recently used. So a
-# lookup hits if fewer than :math:`n` ids have been used since that id's last
-# lookup. That one count gives the answer for every size. ``miss_curve`` does
-# the same id by id, and not batch by batch.
+# lookup hits if fewer than :math:`n` distinct ids have been used since that
+# id's last lookup. That one count gives the answer for every size.
+# ``miss_curve`` does the same id by id, and not batch by batch.
 
 last_used, needs = np.full(ROWS, -1), []
 for now, batch in enumerate(batches):
@@ -123,9 +123,9 @@ Table(columns, rows, "Share of ids that conflict", exact)
 #
 # The trap: load factor 1.0
 # -------------------------
-# Surely a cache as large as the table never misses? It does: it has one line
-# for each id, and we just saw that this leaves out 7% of them. Look up every
-# row, twice.
+# Even a cache as large as the table keeps missing. It has one line for each
+# id, and we just saw that this leaves out 7% of them. Look up every row,
+# twice.
 
 twice = [np.arange(ROWS)] * 2
 full = embedding.simulate(twice, ROWS, load_factor=1.0, ways=WAYS)

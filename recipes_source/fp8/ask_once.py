@@ -30,6 +30,7 @@ from perfrecipes import fp8, hardware, style, trace
 LAYERS, STEPS = 4, 3
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
+torch.set_num_threads(1)  # on a busy CPU, threads that wait spoil timings
 style.use()
 device = hardware.pick_device()
 

@@ -199,10 +199,10 @@ worst
 #
 # On your own model
 # -----------------
-# Pass a tensor, a tuple of arguments or a tokenizer's output. The model is
-# left as it was. Then give the names in ``keep`` to ``fp8.convert``, as in
-# :doc:`Ship a model in FP8 <ship_a_model>`. The KL is measured on your inputs,
-# with FP8 simulated.
+# Pass a tensor, a tuple of arguments or a tokenizer's output, with ``labels``
+# for an encoder-decoder. The model is left as it was. Then give the names in
+# ``keep`` to ``fp8.convert``, as in :doc:`Ship a model in FP8 <ship_a_model>`.
+# The KL is measured on your inputs, with FP8 simulated.
 
 import torch
 from torch import nn
@@ -216,7 +216,7 @@ my_inputs = torch.randn(128, 64)
 mine = fp8.audit(my_model, my_inputs, scalings="rowwise")
 print("keep in high precision:", mine.keep["rowwise"])
 print("not audited:", mine.not_run)
-print(f"KL with every layer in FP8: {mine.outputs['rowwise'].kl:.0e}")
+print(f"KL before the audit's advice: {mine.outputs['rowwise'].kl:.0e}")
 
 # %%
 # The second list names layers that your inputs never reached, such as an
@@ -239,9 +239,8 @@ print(f"KL with every layer in FP8: {mine.outputs['rowwise'].kl:.0e}")
 # .. dropdown:: Try this: does ``OUTLIER = 2.0**12`` need any layer kept?
 #
 #    Only for the plain cast, which still clips the planted row. From its
-#    smallest number to its largest, e4m3 spans nearly 18 powers of two. A
-#    scale that gives 12 of them to the outlier leaves room for most other
-#    values.
+#    smallest number to its largest, e4m3 spans nearly 18 powers of two. The
+#    other values lie 12 powers below the outlier, so most of them still fit.
 #
 # Dettmers and others describe outlier features in `LLM.int8()
 # <https://huggingface.co/papers/2208.07339>`_.

@@ -135,6 +135,7 @@ text = (
 inputs = tokenizer(text, return_tensors="pt")
 TRIALS = {
     "exact scales": ("blockwise", {"block": (1, 32), "weight_block": (1, 32)}),
+    "rowwise FP8": ("rowwise", {}),
     "MXFP8, rounded up": ("mxfp8", {}),
     "MXFP8, rounded down": ("mxfp8", {"scale_rounding": "down"}),
     "NVFP4, weights only": ("nvfp4", {"weight_only": True}),

@@ -133,7 +133,8 @@ with safe_open(Path(folder, "model.safetensors"), "pt") as file:
 # Whoever serves the model needs only transformers and compressed-tensors. vLLM
 # reads the same format. It joins the query, key and value layers into one
 # product. So if you keep one in high precision, ``fp8.convert`` keeps all
-# three.
+# three. An encoder-decoder needs :doc:`one more step </docs/api_fp8_convert>`
+# before it can generate.
 
 with contextlib.redirect_stderr(io.StringIO()):  # its progress bars
     served = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -219,15 +220,15 @@ report = fp8.audit(mine, torch.randn(128, 64), scalings="rowwise")
 fp8.convert(mine, "rowwise", keep=report.keep["rowwise"])
 folder = tempfile.mkdtemp(prefix="fp8_model_", dir=".")
 fp8.save(mine, folder)
-print("kept in high precision:", report.keep["rowwise"])
-print(f"KL with every layer in FP8: {report.outputs['rowwise'].kl:.0e}")
+print("kept in high precision:", [*report.wide, *report.keep["rowwise"]])
+print(f"KL before the audit's advice: {report.outputs['rowwise'].kl:.0e}")
 print(mine, f"Saved in {folder}", sep="\n")
 
 # %%
 # Takeaways
 # ---------
 # - Audit on your own text, keep what it names, and then convert.
-# - A model shrinks by half of the share of it that is converted.
+# - Each converted weight takes one byte in place of two.
 # - Judge by the KL at every position, and then on your own task.
 # - To serve it, save compressed-tensors. To tune its speed, use torchao.
 #

@@ -134,8 +134,8 @@ Table(
 )
 
 # %%
-# Rowwise does best. It scales each operand along the dimension that a product
-# sums over, by powers of two. e4m3's range is then enough for gradients too.
+# Rowwise does best. Each row has its own scale, so gradients no longer need
+# e5m2's range, and it casts them to the more exact e4m3.
 #
 # Train
 # -----

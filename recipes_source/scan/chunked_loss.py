@@ -156,8 +156,8 @@ style.stamp(fig, Label.measured(hardware.describe()))
 # %%
 # The two blue bars hold one chunk's logits at a time. They run the head's
 # matrix product again in the backward pass, which makes four products in place
-# of three. The plain loop still holds one copy of the log-probabilities, and
-# the lean scan a second, reversed one.
+# of three. The plain loop still holds one copy of the log-probabilities. The
+# lean scan holds two, since its backward pass makes a copy in reverse order.
 #
 # **If you do not compile, take the loop with checkpoints.** Under
 # ``torch.compile`` that loop is unrolled, one copy for each chunk. The scan
@@ -208,11 +208,11 @@ def recompute(body, init, xs):
     return scan.run(body, init, xs, save="recompute")
 
 
-print(scan.check(my_loss, hidden, targets, impl=recompute, backend="eager"))
+print(scan.check(my_loss, hidden, targets, impl=recompute))
 
 # %%
-# Once that passes, compile ``my_loss`` and train with it, as in
-# ``my_loss(recompute, hidden, targets).backward()``.
+# Once that passes, make ``fast = torch.compile(my_loss, fullgraph=True)``, and
+# train with ``fast(recompute, hidden, targets).backward()``.
 #
 # Takeaways
 # ---------

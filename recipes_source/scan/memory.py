@@ -184,8 +184,10 @@ fig.suptitle("An LSTM, as an eager loop and as a compiled scan")
 style.stamp(fig, Label.measured(f"{hardware.describe()}, with Inductor"))
 
 # %%
-# Any mode but ``"default"`` comes close to the loop's memory. Storing the
-# weights also takes time, so a mode that computes more need not be slower.
+# Any mode but ``"default"`` comes close to the loop's memory. ``"sqrt"`` holds
+# the least between the passes, but rebuilds a whole chunk at once, so on a
+# short sequence its peak need not be the lowest. Storing the weights also
+# takes time, so a mode that computes more need not be slower.
 #
 # Where a loop wins
 # -----------------

@@ -230,7 +230,7 @@ print(scan.explain(my_body, state, inputs).findings())
 # ---------
 # - scan compiles one step, whatever the length.
 # - Each value on the cut is stored at every step, unless it *is* a slice of
-#   ``xs`` or a closed-over tensor. A transposed copy of one does not count.
+#   ``xs`` or a closed-over tensor. A transposed copy of either is stored.
 # - Partitioning saves the work of recomputing, and spends memory on it.
 #
 # This is the eager partition. Inductor breaks operators down first, and may

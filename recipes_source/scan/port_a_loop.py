@@ -14,7 +14,7 @@ It runs on any CPU. It needs a C++ compiler and ``transformers`` 5.15 or newer.
 # sphinx_gallery_order = 3
 # sphinx_gallery_vary = "T = 5"
 # sphinx_gallery_vary = "BATCH, WIDTH = 8, 24"
-# sphinx_gallery_try = "impl=scan.run, ", ""
+# sphinx_gallery_try = ", impl=scan.run", ""
 import copy
 import logging
 from functools import partial
@@ -66,8 +66,8 @@ xs = batches[0]
 # --------
 # ``scan(body, init, xs)`` calls ``carry, y = body(carry, x)`` for each slice
 # of ``xs``, and returns the last carry and the stacked ``y``. So the loop's
-# variable becomes the carry, and the loop's inside becomes the body. Mind the
-# three comments.
+# variable becomes the carry, and the loop's inside becomes the body. The
+# comments in the code give scan's own rules.
 #
 # Take the scan as an argument. Then one function runs on torch's scan or on
 # ``scan.loop``, a Python loop with the same signature.
@@ -204,8 +204,8 @@ print("the output and all five gradients agree")
 #
 # On your own model
 # -----------------
-# Give your function the scan as its first argument. Drop ``backend="eager"``
-# to check it compiled, which takes longer.
+# Give your function the scan as its first argument. The check compiles it. For
+# a quick first try, pass ``backend="eager"``.
 
 import torch
 from torch import nn
@@ -224,7 +224,7 @@ def encode(scan_impl, xs):
 
 
 xs = torch.randn(10, 4, 3)
-print(scan.check(encode, xs, impl=scan.run, backend="eager"))
+print(scan.check(encode, xs, impl=scan.run))
 
 # %%
 # Takeaways

@@ -24,8 +24,8 @@ from transformers import AutoModel, LlamaConfig
 from perfrecipes import hardware, style, trace
 
 BATCH, LENGTH, LAYERS = 4, 128, 2
-
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiet the profiler's log
+torch.set_num_threads(1)  # on a busy CPU, threads that wait spoil timings
 style.use()
 
 # %%
