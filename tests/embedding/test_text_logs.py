@@ -9,6 +9,7 @@ import pytest
 from perfrecipes import embedding
 from perfrecipes.embedding._read import text
 
+MISSING = "the id is missing; if an empty cell means no lookup, pass --empty-bags"
 AGENT = "Mozilla/5.0 (Linux; U; Android 4; en-us; X)"
 
 
@@ -160,9 +161,9 @@ def test_a_first_column_may_be_headed_by_a_hash(read, mark, column):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ('item\n5\n""\n9\n', "line 3, column 1: the id is missing.*--empty-bags$"),
-        ('item\n""\n5\n9\n', "line 2, column 1: the id is missing.*--empty-bags$"),
-        (",item\n0,\n1,7.0\n2,9.0\n", "line 2, column 2: the id is missing.*--empty-bags$"),
+        ('item\n5\n""\n9\n', f"line 3, column 1: {MISSING}$"),
+        ('item\n""\n5\n9\n', f"line 2, column 1: {MISSING}$"),
+        (",item\n0,\n1,7.0\n2,9.0\n", f"line 2, column 2: {MISSING}$"),
         ("u,item\n0,NA\n1,7\n2,9\n", "'NA' is not a whole number$"),
         ('u,item\n1,"[5, 6]"\n2,"[7, 8]"\n', "if it is a list.*--bag-column$"),
     ],

@@ -80,20 +80,22 @@ def on_waits(seen: Evidence) -> list[Finding]:
     return [*_communication(seen), *([*_host_work(seen)] or _launches(seen))]
 
 
-def on_memory(seen: Evidence) -> Iterator[Finding]:
+def on_memory(seen: Evidence) -> list[Finding]:
     leaks = [*_growth(seen)]
-    if seen.replayed.fits or (leaks and _fits_at_first(seen)):
-        yield from leaks  # first, since it is what will stop the job
-        if not seen.replayed.fits:
-            return
-        leaks = []
+    if seen.replayed.fits:
+        return [*leaks, *_on_the_peak(seen)]  # a leak is what will stop the job
+    if leaks and _fits_at_first(seen):
+        return leaks
+    return [*_on_the_peak(seen), *leaks]
+
+
+def _on_the_peak(seen: Evidence) -> Iterator[Finding]:
     cures = [*_unsynced(seen)] or [*_model_state(seen)]
     cures = cures or [*_fragmentation(seen), *_checkpointing(seen)]
     cures += _untouched(seen)
     yield from by_cost([*cures, *plain_attention(seen.tape), *_logits(seen), *_optimizer(seen)])
     if not seen.replayed.fits and not cures:
         yield from [*_activations(seen)] or _too_large(seen)
-    yield from leaks
 
 
 def _fits_at_first(seen: Evidence) -> bool:

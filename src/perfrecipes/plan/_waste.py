@@ -33,15 +33,12 @@ def no_tensor_cores(step: list[Entry], timeline: Timeline, machine: Machine) -> 
             continue
         if kernel.dtype in ("float32", "tf32", "bfloat16"):
             nbytes = kernel.nbytes // (1 if kernel.dtype == "bfloat16" else 2)
-            ideal = kernel_times.seconds(replace(kernel, dtype=narrow, nbytes=nbytes), machine)
-            faster[call] = replace(call, gpu_ns=1e9 * min(ideal, own))
+            faster[call] = _repriced(call, replace(kernel, dtype=narrow, nbytes=nbytes), machine)
             if kernel.dtype != "bfloat16" and call.place.phase != "backward":
                 faster[call] = _with_casts(faster[call], 1 + trains, machine)
             seconds[kernel.dtype] += own
-    if (total := sum(seconds.values())) < _NOTABLE * timeline.seconds:
-        return
-    gain = _gain(step, [faster.get(entry, entry) for entry in step])
-    if gain < _NOTABLE * timeline.seconds:
+    total = sum(seconds.values())
+    if not (gain := _gain_of_swapping(faster, total, step, timeline)):
         return
     slow = "bfloat16" if 2 * seconds["bfloat16"] > total else "float32"
     cure = f"Run the forward pass under torch.autocast in {narrow}"
@@ -80,21 +77,20 @@ def unaligned_products(
     step: list[Entry], timeline: Timeline, machine: Machine
 ) -> Iterator[Finding]:
     faster, products = dict[Entry, Call](), dict[Call, Product]()
-    for call, own in timeline.kernels.items():
+    for call in timeline.kernels:
         kernel = call.kernel
         if kernel and isinstance(product := kernel.shape, Product) and not product.aligned:
             padded = replace(kernel, shape=replace(product, aligned=True))
-            ideal = kernel_times.seconds(padded, machine)
-            faster[call], products[call] = replace(call, gpu_ns=1e9 * min(ideal, own)), product
-    if (total := sum(map(timeline.kernels.__getitem__, products))) < _NOTABLE * timeline.seconds:
-        return
-    if (gain := _gain(step, [faster.get(e, e) for e in step])) < _NOTABLE * timeline.seconds:
+            faster[call], products[call] = _repriced(call, padded, machine), product
+    total = sum(timeline.kernels[call] for call in products)
+    if not (gain := _gain_of_swapping(faster, total, step, timeline)):
         return
     worst = max(products, key=lambda call: call.gpu_ns - faster[call].gpu_ns)
-    rows, depth, columns = (getattr(products[worst], n) for n in ("rows", "depth", "columns"))
+    sizes = products[worst]
+    left, right = shape((sizes.rows, sizes.depth)), shape((sizes.depth, sizes.columns))
     yield codes.UNALIGNED_PRODUCT(
         f"Products whose rows are no multiple of 16 bytes take {elapsed(total)}, in slower "
-        f"kernels. The worst multiplies {shape((rows, depth))} by {shape((depth, columns))}. "
+        f"kernels. The worst multiplies {left} by {right}. "
         "Padding such sizes to a multiple of 64 would save roughly "
         f"{gain / timeline.seconds:.0%} of the step. The usual one is a vocabulary: in "
         "transformers, call resize_token_embeddings(pad_to_multiple_of=64).",
@@ -114,7 +110,7 @@ def needless_checkpointing(
     kept = [e for e in step if not (isinstance(e, Call) and e.place.phase == "recompute")]
     if len(kept) == len(step) or (most := reserved + _recomputed_bytes(step)) > _ROOM * usable:
         return
-    if (gain := _gain(step, kept)) >= _NOTABLE * timeline.seconds:
+    if gain := _notable_gain(step, kept, timeline):
         yield codes.NEEDLESS_CHECKPOINTING(
             f"Checkpointing runs layers again, for roughly {gain / timeline.seconds:.0%} of the "
             f"step. Without it the step would need at most about {size(most)}, and the GPU has "
@@ -123,9 +119,23 @@ def needless_checkpointing(
         )
 
 
-def _gain(step: list[Entry], edited: list[Entry]) -> float:
-    """By the clocks, since a shorter kernel is no gain to a GPU that then waits."""
-    return Timeline.of(step).seconds - Timeline.of(edited).seconds
+def _repriced(call: Call, kernel: Kernel, machine: Machine) -> Call:
+    return replace(call, gpu_ns=min(1e9 * kernel_times.seconds(kernel, machine), call.gpu_ns))
+
+
+def _gain_of_swapping(
+    faster: dict[Entry, Call], their_seconds: float, step: list[Entry], timeline: Timeline
+) -> float:
+    if their_seconds < _NOTABLE * timeline.seconds:  # not worth playing the clocks for
+        return 0
+    return _notable_gain(step, [faster.get(entry, entry) for entry in step], timeline)
+
+
+def _notable_gain(step: list[Entry], edited: list[Entry], timeline: Timeline) -> float:
+    """Or else 0. By the clocks, since a shorter kernel is no gain to a GPU that then waits."""
+    # Played again, since the timeline has the allocator's stalls and the edited step has not.
+    gain = Timeline.of(step).seconds - Timeline.of(edited).seconds
+    return gain if gain >= _NOTABLE * timeline.seconds else 0
 
 
 def _recomputed_bytes(step: list[Entry]) -> int:

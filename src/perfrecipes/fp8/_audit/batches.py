@@ -57,12 +57,10 @@ class Batch:
             return None
         return mask.repeat_interleave(output.shape[1:-1].numel(), 0).to(output.device)
 
-    def may_hide_padding(self, x: Tensor, layer: str | None = None) -> bool:
-        """It has several rows for each sample, and they are not the mask's positions."""
+    def may_pad(self, x: Tensor, layer: str) -> bool:
+        """The batch has padding, and this input several rows for each sample."""
         is_pooled = x.ndim < 3 or x.shape[1:-1].numel() == 1
-        return (
-            self.mask_of(layer) is not None and not is_pooled and self.real_rows(x, layer) is None
-        )
+        return self.mask_of(layer) is not None and not is_pooled
 
 
 def batches_of(model: nn.Module, inputs: object) -> list[Batch]:

@@ -182,7 +182,7 @@ def _measure(
             return output
         tally = tallies.setdefault(name, Tally(name, recipes, layers[name].peak))
         tally.add(as_matrix(x.detach()).float(), rows, weight.detach().float())
-        tally.may_count_padding |= batch.may_hide_padding(x, name)
+        tally.may_count_padding |= mask is None and batch.may_pad(x, name)
         if loss and torch.is_grad_enabled():
             output, kept = output + probe, (real(x).clone(), weight.detach())
             output.register_hook(

@@ -154,8 +154,7 @@ def names_by(key: str, work: Work) -> Array:
     """For each piece of work, the name of its operator, module or line, or None."""
     if key == "module":
         columns = work.scope.columns
-        updates = columns.named(columns.operators, lambda name: name.startswith("Optimizer.step#"))
-        is_update = at(nearest(columns.parent, updates), work.operator) != NONE
+        is_update = at(nearest(columns.parent, columns.is_optimizer_step()), work.operator) != NONE
         modules = Sites(work).modules
         # A closure, as for L-BFGS, runs the model inside the optimizer's step.
         return np.where(is_update & ~modules.astype(bool), "(optimizer)", modules)

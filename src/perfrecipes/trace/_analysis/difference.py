@@ -35,14 +35,14 @@ if TYPE_CHECKING:
 
 Tally = dict[str, tuple[float, float | None]]  # a step's nanoseconds and calls, by name
 _SAME_FLOPS = 0.01
-_TITLES = {
-    "kinds": "kind",
-    "operators": "operator",
-    "lines": "line",
-    "idle_lines": "line's idle time",
-    "kernels": "kernel",
-    "host_calls": "host call",
-    "host_operators": "operator's host time",
+_TITLES = {  # whose time each table has, and what its rows are
+    "kinds": ("A step", "kind"),
+    "operators": ("A step", "operator"),
+    "lines": ("A step", "line"),
+    "idle_lines": ("A step's idle time", "line"),
+    "kernels": ("A step", "kernel"),
+    "host_calls": ("A step", "host call"),
+    "host_operators": ("A step's host time", "operator"),
 }
 
 
@@ -158,8 +158,8 @@ class Diff(Result):
         :param top: How many rows each table shows.
         """
         return {
-            name: _table(heading, entries, top, self.label)
-            for name, heading in _TITLES.items()
+            name: _table(whose, heading, entries, top, self.label)
+            for name, (whose, heading) in _TITLES.items()
             if (entries := getattr(self, name))
         }
 
@@ -375,7 +375,7 @@ def _work_difference(old: _Side, new: _Side, graphed: bool) -> str | None:
     )
 
 
-def _table(heading: str, entries: list[Change], top: int, label: Label) -> Table:
+def _table(whose: str, heading: str, entries: list[Change], top: int, label: Label) -> Table:
     short = short_names(each.name for each in entries[:top]) if heading == "kernel" else {}
     formats: dict[str, Format] = {"before": duration, "after": duration, "change": signed_duration}
     rows: list[list[Any]] = [
@@ -392,7 +392,5 @@ def _table(heading: str, entries: list[Change], top: int, label: Label) -> Table
     if entries[0].before_calls is not None:
         formats |= {"calls before": "{:,.6g}", "calls after": "{:,.6g}"}
     rows = [row[: 1 + len(formats)] for row in rows]
-    by, _, what = heading.partition("'s ")
-    title = f"A step's {what}, by {by}" if what else f"A step, by {by}"
-    table = Table([by, *formats], rows, title, label, formats=formats)
+    table = Table([heading, *formats], rows, f"{whose}, by {heading}", label, formats=formats)
     return table if heading == "kind" else table._first(top)

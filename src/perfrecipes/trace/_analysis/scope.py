@@ -115,9 +115,7 @@ class Scope:
         columns = self.columns
         if len(columns.steps):
             return np.asarray(columns.steps["start"])
-        updates = columns.operators[
-            columns.named(columns.operators, lambda name: name.startswith("Optimizer.step#"))
-        ]
+        updates = columns.operators[columns.is_optimizer_step()]
         first_kind = updates[updates["name"] == updates["name"][:1]] if len(updates) else updates
         return np.append(self.start, Intervals.of(first_kind).ends[:-1])
 

@@ -69,6 +69,10 @@ class Columns:
     details: list[Details]
     inputs: list[Inputs]
 
+    def is_optimizer_step(self) -> Array:
+        """For each operator."""
+        return self.named(self.operators, lambda name: name.startswith("Optimizer.step#"))
+
     def named(self, events: Array, test: Callable[[str], Any]) -> Array:
         """Which rows have a name that passes a test."""
         return each_name(self.names, events["name"], lambda name: bool(test(name)), bool)
