@@ -174,9 +174,9 @@ else:
 # ---------
 # - A tensor with a ``grad_fn`` holds its whole graph, until ``backward`` has
 #   run on it. Keep ``.item()`` or ``.detach()``, and score under ``no_grad``.
+# - ``total += score`` is the same leak, with no list in sight.
 # - A slice keeps all of the tensor that it was cut from, even when it is
 #   detached. Keep ``logits[:, 0].detach().cpu()``, which is a copy.
-# - ``total += score`` is the same leak, with no list in sight.
 # - A staircase in the *tensors* is a leak. If only the reserved line climbs,
 #   it is :doc:`fragmentation <out_of_memory>`.
 #
